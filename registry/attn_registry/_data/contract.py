@@ -1,0 +1,264 @@
+"""What a backend declares. Whatever it does not declare, it is never given."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from .errors import AttentionError, PluginError
+from .findings import CallLimit, Note, Rejection
+from .frozen import FrozenMap, set_fields
+from .platform import KINDS, Platform
+from .spec import DTYPES, FEATURES, FORMS, FP8_DTYPES, Spec, dtype_name, whole
+from .text import fold, one_of
+from .versions import check_range
+
+if TYPE_CHECKING:
+    from ..toolkit import Kernel
+
+AUTO = "auto"
+
+#: How a cache lies in memory, whatever the shape of its view. N: tokens of a page, H: heads, D: head size.
+#: "stacked" is one allocation that holds each page's K and then its V.
+CACHE_ORDERS = ("nhd", "hnd", "stacked_nhd", "stacked_hnd")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What a backend's `limits`, `rank` and `build` are given."""
+
+    spec: Spec
+    platform: Platform
+    variant: str | None = None
+    #: The backend's own options, checked, and with defaults filled in.
+    options: Mapping[str, Any] = field(default_factory=FrozenMap)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """One kind of device that a backend runs on. `None` accepts anything."""
+
+    kind: str
+    #: The exact SM numbers, as a range or a list: a higher number is no proof of support.
+    sm: Collection[int] | None = None
+    archs: Collection[str] | None = None
+    #: Version ranges, such as ">=12.8", for the fields of `Platform` with these names.
+    cuda: str | None = None
+    driver_cuda: str | None = None
+    cudnn: str | None = None
+    rocm: str | None = None
+
+    def __post_init__(self) -> None:
+        set_fields(
+            self,
+            kind=one_of("hardware kind", self.kind, KINDS),
+            sm=_sizes("sm", self.sm),
+            archs=None if self.archs is None else _many("archs", self.archs, str),
+        )
+        for versions in (self.cuda, self.driver_cuda, self.cudnn, self.rocm):
+            check_range(versions or "")
+
+
+@dataclass(frozen=True)
+class Package:
+    """A distribution that a backend needs."""
+
+    distribution: str
+    #: The version that the backend was checked with. Named platforms count it as installed.
+    checked: str
+    versions: str = ""
+    #: What `list` imports, in a child process, to tell broken from working.
+    module: str | None = None
+    #: The install command, if it is not plain pip; or a function that fits one to the platform.
+    install: str | Callable[[Platform], str] | None = None
+
+    def __post_init__(self) -> None:
+        check_range(self.versions)
+
+
+@dataclass(frozen=True)
+class Fact:
+    """Something else about the machine that a backend depends on: a compiler, a switch, a download.
+
+    Reading it through `platform.facts[name]` keeps selection pure, and lets snapshots carry it.
+    """
+
+    name: str
+    #: Reads this machine. It must be quick, and must not import torch, start CUDA or use the network.
+    read: Callable[[], str | None]
+    #: The value on named platforms.
+    assumed: str | None = None
+
+
+@dataclass(frozen=True)
+class Option:
+    """An entry of `backend_options`, or of a plan's `metadata`."""
+
+    name: str
+    #: Checks and converts the user's value, raising ValueError or TypeError if it is wrong.
+    convert: Callable[[Any], Any] | None = None
+    default: Any = None
+    required: bool = False
+
+
+@dataclass(frozen=True)
+class Rank:
+    """A rank and the reason for it. The highest rank wins; the portable fallback has 10."""
+
+    value: int
+    why: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capability:
+    """A set of specs that a backend serves. For sizes, give a range or a list; `None` accepts any."""
+
+    forms: Collection[str]
+    dtypes: Collection[str]
+    features: Collection[str] = ()
+    head_sizes: Collection[int] | None = None
+    #: Narrows the backend's hardware, for this capability alone.
+    hardware: Collection[Hardware | str] = ()
+    page_sizes: Collection[int] | None = None
+    preferred_page_size: int | None = None
+    #: The fp8 cache types that it reads, besides a cache in the query's dtype.
+    kv_dtypes: Collection[str] = ()
+    #: With an fp8 cache, the kernel rounds the query to fp8 too.
+    rounds_query: bool = False
+    #: The cache orders that it reads, best first. Empty: any strided view.
+    cache_orders: Collection[str] = ()
+    #: NaN in unused cache slots would reach the output.
+    needs_zeroed: bool = False
+    #: The most elements that its offsets can address in a K or V cache.
+    max_cache_elements: int | None = None
+
+    def __post_init__(self) -> None:
+        def names(what: str, values: object, options: Collection[str]) -> tuple[str, ...]:
+            return tuple(one_of(what, value, options) for value in _many(what, values, str))
+
+        set_fields(
+            self,
+            forms=names("form", self.forms, FORMS),
+            dtypes=tuple(dtype_name("dtype", each, DTYPES) for each in _many("dtypes", self.dtypes, object)),
+            features=frozenset(names("feature", self.features, FEATURES)),
+            head_sizes=_sizes("head_sizes", self.head_sizes),
+            hardware=_hardware(self.hardware),
+            page_sizes=_sizes("page_sizes", self.page_sizes),
+            kv_dtypes=names("kv_dtype", self.kv_dtypes, FP8_DTYPES),
+            cache_orders=names("cache order", self.cache_orders, CACHE_ORDERS),
+        )
+        if not self.forms or not self.dtypes:
+            raise PluginError("A Capability needs at least one form and one dtype.")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Variant:
+    """A generation inside a backend.
+
+    It must meet the backend's hardware, packages and limits as well as its own. It takes the backend's
+    capabilities, rank and constructor where it gives none.
+    """
+
+    name: str
+    aliases: Collection[str] = ()
+    hardware: Collection[Hardware | str] = ()
+    packages: Collection[Package] = ()
+    facts: Collection[Fact] = ()
+    #: Rejections that hold for every spec. Codes that start with "missing" or "broken" set that status.
+    requires: Callable[[Platform], Iterable[Rejection]] | None = None
+    #: The first one that fits the spec applies.
+    capabilities: Collection[Capability] = ()
+    #: The limits that data cannot say. Called once a capability covers the form; must be pure.
+    limits: Callable[[Setup], Iterable[Rejection | Note | CallLimit]] | None = None
+    #: With no rank, or a function that returns None, it runs only when asked for by name.
+    rank: int | Rank | Callable[[Setup], int | Rank | None] | None = None
+    #: The constructor, or its path as "module:name". Kernel packages are imported here and no earlier.
+    build: str | Callable[[Setup], Kernel] | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            self._normalise()
+        except AttentionError as error:
+            raise PluginError(f"{type(self).__name__} {self.name!r} is malformed: {error}") from None
+
+    def _normalise(self) -> None:
+        set_fields(
+            self,
+            name=_name(self.name),
+            aliases=tuple(_name(alias) for alias in _many("aliases", self.aliases, str)),
+            hardware=_hardware(self.hardware),
+            packages=_many("packages", self.packages, Package),
+            facts=_many("facts", self.facts, Fact),
+            capabilities=_many("capabilities", self.capabilities, Capability),
+        )
+        for what, kinds in {"requires": (), "limits": (), "rank": (int, Rank), "build": (str,)}.items():
+            value = getattr(self, what)
+            if not (value is None or callable(value) or isinstance(value, kinds)):
+                expected = " or ".join(["a function", *(kind.__name__ for kind in kinds)])
+                raise PluginError(f"{what} must be {expected}, not {value!r}.")
+        if isinstance(self.build, str) and not re.fullmatch(r"[\w.]+:[\w.]+", self.build):
+            raise PluginError(f"build must look like 'package.module:Name', not {self.build!r}.")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Backend(Variant):
+    """A backend's declaration. It has the fields of a `Variant`, and these."""
+
+    summary: str = ""
+    variants: Collection[Variant] = ()
+    #: Its results differ from exact attention by more than rounding, so it is never chosen unasked.
+    approximate: bool = False
+    #: It skips keys by position: approximate, and of no use in cross-attention.
+    sparse: bool = False
+    options: Collection[Option] = ()
+    #: The per-step facts that it takes through `plan(metadata=...)`.
+    metadata: Collection[Option] = ()
+
+    def _normalise(self) -> None:
+        super()._normalise()
+        set_fields(
+            self,
+            variants=_many("variants", self.variants, Variant),
+            approximate=self.approximate or self.sparse,
+            options=_many("options", self.options, Option),
+            metadata=_many("metadata", self.metadata, Option),
+        )
+        for part in self.variants or [self]:
+            for what in ("hardware", "capabilities", "build"):
+                if not (getattr(part, what) or getattr(self, what)):
+                    raise PluginError(f"{part.name!r} declares no {what}.")
+        names = [name for part in (self, *self.variants) for name in {part.name, *part.aliases}]
+        for name in names:
+            if names.count(name) > 1:
+                raise PluginError(f"the name {name!r} stands for more than one of its parts.")
+
+
+def _name(name: object) -> str:
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", fold(name)) or fold(name) == AUTO:
+        raise PluginError(
+            f"{name!r} cannot be a name. Use a letter, then letters, digits and underscores, but not '{AUTO}'."
+        )
+    return fold(name)
+
+
+def _many(what: str, values: Any, kind: type | tuple[type, ...]) -> tuple[Any, ...]:
+    """`values` as a tuple; one value may stand alone."""
+    items = tuple(values) if isinstance(values, Iterable) and not isinstance(values, str) else (values,)
+    for item in items:
+        if not isinstance(item, kind):
+            expected = kind[0] if isinstance(kind, tuple) else kind
+            raise PluginError(f"{what} must hold {expected.__name__} values, not {item!r}.")
+    return items
+
+
+def _sizes(what: str, sizes: object) -> Collection[int] | None:
+    if sizes is None or isinstance(sizes, range):
+        return sizes
+    return tuple(sorted(whole(f"Each of {what}", size) for size in _many(what, sizes, object)))
+
+
+def _hardware(hardware: object) -> tuple[Hardware, ...]:
+    items = _many("hardware", hardware, (Hardware, str))
+    return tuple(Hardware(item) if isinstance(item, str) else item for item in items)

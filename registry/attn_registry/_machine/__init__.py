@@ -1,0 +1,1 @@
+"""Where platforms come from: names, this machine and snapshots. No torch import, no CUDA start-up."""

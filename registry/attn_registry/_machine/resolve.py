@@ -1,0 +1,80 @@
+"""From what a user passes as `platform` to platforms."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from .._data.errors import AttentionError
+from .._data.platform import Platform
+from .._data.text import did_you_mean, fold, listed
+from .detect import detect_platforms
+from .named import NAMED_PLATFORMS
+from .snapshot import load_snapshot
+
+PlatformLike: TypeAlias = "Platform | str | os.PathLike[str] | Sequence[PlatformLike] | None"
+
+
+def load_platform(platform: PlatformLike = None) -> Platform:
+    """The one platform that a name, a device such as "cuda:1", or a snapshot file stands for."""
+    found = resolve_platforms(platform)
+    if len(found) > 1:
+        raise AttentionError(
+            f"The devices differ, so name one: {listed(each.name for each in found)}. For a snapshot, write "
+            "its path, a colon and the device's number."
+        )
+    return found[0]
+
+
+def resolve_platforms(platform: PlatformLike) -> tuple[Platform, ...]:
+    """A whole machine gives one platform for each different accelerator, or else its CPU."""
+    if platform is None:
+        return _distinct(detect_platforms())
+    if isinstance(platform, Platform):
+        return (platform,)
+    if isinstance(platform, str) and (name := re.sub(r"[ _]", "", fold(platform))) in NAMED_PLATFORMS:
+        return (NAMED_PLATFORMS[name],)
+    if isinstance(platform, str) and re.fullmatch(r"cuda(:\d+)?", fold(platform)):
+        return (device_platform(fold(platform)),)
+    if isinstance(platform, str | os.PathLike):
+        return _from_snapshot(os.fspath(platform))
+    if isinstance(platform, list | tuple) and platform:
+        return tuple(dict.fromkeys(each for item in platform for each in resolve_platforms(item)))
+    raise AttentionError(f"platform must be a name, a snapshot's path, a Platform or a list of them, not {platform!r}.")
+
+
+def device_platform(device: str) -> Platform:
+    """The platform of one of this machine's torch devices."""
+    return _pick(detect_platforms(), "cuda:0" if device == "cuda" else device.replace("mps:0", "mps"), "here")
+
+
+def _from_snapshot(text: str) -> tuple[Platform, ...]:
+    path, device = os.path.expanduser(text), None
+    if not os.path.exists(path) and (match := re.fullmatch(r"(.+?):(?:cuda:)?(\d+|cpu|mps)", path)):
+        path, device = match[1], f"cuda:{match[2]}" if match[2].isdigit() else match[2]
+    if not os.path.exists(path):
+        raise AttentionError(
+            f"Unknown platform '{text}': no platform has that name, and no snapshot file has that path. "
+            f"The names are: {', '.join(NAMED_PLATFORMS)}.{did_you_mean(text, NAMED_PLATFORMS)}"
+        )
+    devices = load_snapshot(Path(path))
+    chosen = _distinct(devices) if device is None else (_pick(devices, device, f"in {path}"),)
+    return tuple(each.replace(name=f"{path}:{each.device}") for each in chosen)
+
+
+def _pick(platforms: Sequence[Platform], device: str, where: str) -> Platform:
+    for platform in platforms:
+        if platform.device == device:
+            return platform
+    present = listed((platform.device for platform in platforms), "and")
+    raise AttentionError(" ".join([f"There is no device '{device}' {where}, only {present}.", *platforms[0].remarks]))
+
+
+def _distinct(platforms: Sequence[Platform]) -> tuple[Platform, ...]:
+    first_of_kind: dict[tuple[str, str], Platform] = {}
+    for platform in [each for each in platforms if each.kind != "cpu"] or platforms:
+        first_of_kind.setdefault((platform.hardware, platform.device_name), platform)
+    return tuple(first_of_kind.values())

@@ -1,0 +1,1 @@
+"""Which backends exist, and what they are called."""

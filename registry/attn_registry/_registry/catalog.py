@@ -1,0 +1,101 @@
+"""The registered backends at one moment: their names, their candidates, and what is cached about them."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .._data.contract import AUTO, Backend, Variant
+from .._data.errors import AttentionError, UnknownBackendError
+from .._data.frozen import Memo
+from .._data.text import did_you_mean, fold, listed
+from .plugins import PluginFailure
+
+_serials = itertools.count()
+
+
+class Target(NamedTuple):
+    """What a name stands for."""
+
+    backend: str
+    variant: str | None = None
+
+    def __str__(self) -> str:
+        return self.variant or self.backend
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """Something that can be chosen: a backend, or one of its variants."""
+
+    backend: Backend
+    variant: Variant | None = None
+
+    @property
+    def name(self) -> str:
+        return (self.variant or self.backend).name
+
+    @property
+    def parts(self) -> tuple[Variant, ...]:
+        """The declarations whose requirements it must meet."""
+        return (self.backend, self.variant) if self.variant else (self.backend,)
+
+    def declared(self, field: str) -> Any:
+        """The variant's value for a field, or else the backend's."""
+        value = getattr(self.variant, field, None)
+        return getattr(self.backend, field) if value in (None, ()) else value
+
+    def answers_to(self, target: Target) -> bool:
+        return target.backend == self.backend.name and target.variant in (None, self.name)
+
+
+class Catalog:
+    """Never changes. A registration makes a new one, so no cache outlives the backends that filled it."""
+
+    def __init__(self, backends: Iterable[Backend], failures: Sequence[PluginFailure] = ()) -> None:
+        self.serial = next(_serials)
+        self.backends = {backend.name: backend for backend in sorted(backends, key=lambda each: each.name)}
+        self.failures = tuple(failures)
+        self.candidates = tuple(
+            Candidate(backend, variant) for backend in self.backends.values() for variant in backend.variants or (None,)
+        )
+        self.memo: Memo[tuple[Any, ...], Any] = Memo()
+        self._targets = {
+            name: Target(backend.name, None if part is backend else part.name)
+            for backend in self.backends.values()
+            for part in (backend, *backend.variants)
+            for name in (part.name, *part.aliases)
+        }
+
+    def find(self, name: str) -> Target | None:
+        return self._targets.get(fold(name))
+
+    def target(self, name: object, where: str = "", *, or_auto: bool = False) -> Target:
+        """What `name` stands for. `where` finishes the error's first sentence."""
+        if not isinstance(name, str):
+            raise AttentionError(f"An attention backend's name{where} must be a string, not {name!r}.")
+        if or_auto and fold(name) == AUTO:
+            return Target(AUTO)
+        if target := self.find(name):
+            return target
+
+        options = [*self.backends, AUTO] if or_auto else list(self.backends)
+        message = f"Invalid attention backend '{name}'{where}. Available options are: {', '.join(options)}."
+        if engines := other_engines(name):
+            message += f" That name exists in {listed(engines, 'and')}, but no plugin here provides it."
+        message += did_you_mean(name, [*self._targets, *options])
+        raise UnknownBackendError(" ".join([message, *map(str, self.failures)]))
+
+
+def other_engines(name: str) -> list[str]:
+    return [engine for engine, names in _other_engines().items() if fold(name) in names]
+
+
+@cache
+def _other_engines() -> dict[str, frozenset[str]]:
+    import tomllib
+
+    table = tomllib.loads(Path(__file__).with_name("other_engines.toml").read_text(encoding="utf-8"))
+    return {engine: frozenset(names.split()) for engine, names in table.items()}

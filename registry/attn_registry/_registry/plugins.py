@@ -1,0 +1,117 @@
+"""Loading plugins one by one, so that a failure is data and leaves nothing behind."""
+
+import importlib.metadata
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+
+import pluggy
+
+from .._data.contract import Backend
+from .._data.errors import PluginError
+from .._data.text import describe_error, did_you_mean, fold
+from . import hooks
+
+_OUR_DISTRIBUTION = "attn_registry"
+
+
+@dataclass(frozen=True)
+class Plugin:
+    name: str
+    #: None for a plugin registered from code.
+    distribution: str | None
+    backends: tuple[Backend, ...]
+
+    @property
+    def names(self) -> list[str]:
+        """Every name and alias that it claims."""
+        parts = [part for backend in self.backends for part in (backend, *backend.variants)]
+        return [name for part in parts for name in dict.fromkeys((part.name, *part.aliases))]
+
+    def __str__(self) -> str:
+        origin = f"of distribution '{self.distribution}'" if self.distribution else "registered from code"
+        return f"plugin '{self.name}' {origin}"
+
+
+@dataclass(frozen=True)
+class PluginFailure:
+    """An installed plugin that was left out, and why."""
+
+    plugin: str
+    distribution: str | None
+    message: str
+
+    def to_dict(self) -> dict[str, str | None]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        return f"Plugin '{self.plugin}' of distribution '{self.distribution}' was not loaded: {self.message}"
+
+
+def read_plugin(source: object, name: str, distribution: str | None = None) -> Plugin:
+    """The declarations of a `Backend`, or of a module or object that implements the hook."""
+    plugin = Plugin(name, distribution, (source,) if isinstance(source, Backend) else _call_hook(source))
+    names = plugin.names
+    if len(set(names)) < len(names):
+        repeated = next(name for name in names if names.count(name) > 1)
+        raise PluginError(f"Two of its backends claim the name '{repeated}'. Rename one.")
+    return plugin
+
+
+def _call_hook(source: object) -> tuple[Backend, ...]:
+    # A manager for each plugin: whatever goes wrong halfway is dropped with it.
+    manager = pluggy.PluginManager(hooks.GROUP)
+    manager.add_hookspecs(hooks)
+    known = list(vars(manager.hook))
+    try:
+        manager.register(source)
+    except pluggy.PluginValidationError as error:
+        raise PluginError(str(error)) from error
+    for hook in sorted(vars(manager.hook).keys() - known):
+        raise PluginError(f"It implements the unknown hook '{hook}'.{did_you_mean(hook, known)}")
+
+    results = manager.hook.attention_backends()
+    if not results:
+        raise PluginError(
+            "It declares nothing. Give it a function attention_backends(), marked with "
+            "@attn_registry.hookimpl, that returns its Backend declarations."
+        )
+    backends = tuple(results[0]) if isinstance(results[0], Iterable) else tuple(results)
+    for backend in backends:
+        if not isinstance(backend, Backend):
+            raise PluginError(f"attention_backends() must give Backend values, not {backend!r}.")
+    return backends
+
+
+def load_installed() -> tuple[list[Plugin], list[PluginFailure]]:
+    plugins, failures = [], []
+    for entry in importlib.metadata.entry_points(group=hooks.GROUP):
+        distribution = entry.dist.name if entry.dist else None
+        try:
+            plugins.append(read_plugin(entry.load(), entry.name, distribution))
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            failures.append(PluginFailure(entry.name, distribution, describe_error(error)))
+
+    refused = _clashes(plugins)
+    failures += [PluginFailure(plugin.name, plugin.distribution, why) for plugin, why in refused.items()]
+    return [plugin for plugin in plugins if plugin not in refused], sorted(failures, key=str)
+
+
+def clash_message(name: str, claimants: Sequence[Plugin]) -> str:
+    owners = " and by ".join(sorted(str(plugin) for plugin in claimants))
+    return f"The name '{name}' is claimed by {owners}. Rename or remove one of them."
+
+
+def _clashes(plugins: Sequence[Plugin]) -> dict[Plugin, str]:
+    """Who loses a contested name. Discovery order never decides, so outside claimants all lose."""
+    claims: dict[str, list[Plugin]] = {}
+    for plugin in plugins:
+        for name in plugin.names:
+            claims.setdefault(name, []).append(plugin)
+    return {
+        plugin: clash_message(name, claimants)
+        for name, claimants in sorted(claims.items())
+        for plugin in claimants
+        if len(claimants) > 1 and fold(plugin.distribution or "") != _OUR_DISTRIBUTION
+    }

@@ -1,0 +1,135 @@
+"""The changing set of backends, and the default one that installed plugins join."""
+
+from __future__ import annotations
+
+import threading
+from enum import StrEnum
+from typing import Any
+
+from .._data.contract import Backend
+from .._data.errors import AttentionError, PluginError
+from .catalog import Catalog
+from .plugins import Plugin, PluginFailure, clash_message, load_installed, read_plugin
+
+
+class Registry:
+    """A set of backends with caches of its own. With `installed=False` it starts empty."""
+
+    def __init__(self, *, installed: bool = True) -> None:
+        self._lock = threading.Lock()
+        self._installed: tuple[list[Plugin], list[PluginFailure]] | None = None if installed else ([], [])
+        self._loading = threading.local()
+        self._plugins: list[Plugin] = []
+        self._current: Catalog | None = None
+
+    def register(self, plugin: object) -> None:
+        """Add a `Backend`, or those of a module or object that implements the hook. It is all or nothing."""
+        name = getattr(plugin, "name" if isinstance(plugin, Backend) else "__name__", type(plugin).__name__)
+        try:
+            new = read_plugin(plugin, name)
+        except Exception as error:
+            raise PluginError(f"Plugin '{name}' cannot be registered. {error}") from error
+        self._load()
+        with self._lock:
+            for other in self._plugins:
+                for taken in sorted(set(new.names).intersection(other.names)):
+                    raise PluginError(clash_message(taken, [other, new]))
+            self._plugins.append(new)
+            self._current = None
+
+    def unregister(self, name: str) -> None:
+        """Remove a backend. Layers that are bound to it keep it."""
+        gone = self._catalog().target(name).backend
+        with self._lock:
+            self._plugins = [
+                Plugin(plugin.name, plugin.distribution, kept)
+                for plugin in self._plugins
+                if (kept := tuple(backend for backend in plugin.backends if backend.name != gone))
+            ]
+            self._current = None
+
+    @property
+    def backends(self) -> tuple[Backend, ...]:
+        """The declarations, by name."""
+        return tuple(self._catalog().backends.values())
+
+    @property
+    def plugin_errors(self) -> tuple[PluginFailure, ...]:
+        """The installed plugins that were left out."""
+        return self._catalog().failures
+
+    @property
+    def enum(self) -> type[StrEnum]:
+        """A StrEnum of the registered names."""
+        catalog = self._catalog()
+        built: type[StrEnum] = catalog.memo.fetch(("enum",), lambda: _build_enum(catalog))
+        return built
+
+    def _catalog(self) -> Catalog:
+        if (current := self._current) is not None:
+            return current
+        failures = self._load()
+        with self._lock:
+            if self._current is None:
+                backends = [backend for plugin in self._plugins for backend in plugin.backends]
+                self._current = Catalog(backends, failures)
+            return self._current
+
+    def _load(self) -> list[PluginFailure]:
+        if self._installed is None:
+            if getattr(self._loading, "active", False):
+                raise PluginError(
+                    "A plugin used the registry while it was being loaded. Return its backends from the "
+                    "attention_backends() hook, and ask the registry nothing at import time."
+                )
+            # Outside the lock: a thread that is importing a plugin's module may be waiting for it.
+            self._loading.active = True
+            try:
+                installed = load_installed()
+            finally:
+                self._loading.active = False
+            with self._lock:
+                if self._installed is None:
+                    self._plugins, self._installed = list(installed[0]), installed
+        return self._installed[1]
+
+    def __deepcopy__(self, memo: object) -> Registry:
+        return self
+
+    def __reduce__(self) -> str:
+        if self is not default_registry:
+            raise AttentionError("A private Registry cannot be pickled. Register its backends in the default one.")
+        return "default_registry"
+
+
+default_registry = Registry()
+
+
+def register_backend(plugin: object) -> None:
+    """Add a `Backend`, or a plugin's backends, to the default registry of this process."""
+    default_registry.register(plugin)
+
+
+def unregister_backend(name: str) -> None:
+    """Remove a backend from the default registry of this process."""
+    default_registry.unregister(name)
+
+
+def _build_enum(catalog: Catalog) -> type[StrEnum]:
+    class Base(StrEnum):
+        @classmethod
+        def _missing_(cls, value: object) -> Base:
+            return cls(catalog.target(value).backend)
+
+        def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+            return _enum_member, (self.value,)
+
+    members = {name.upper(): name for name in catalog.backends}
+    factory: Any = Base
+    built: type[StrEnum] = factory("AttentionBackendEnum", members, module="attn_registry")
+    return built
+
+
+def _enum_member(value: str) -> str:
+    """What a pickled member becomes: today's member, or the plain name if that backend is absent here."""
+    return default_registry.enum.__members__.get(value.upper(), value)

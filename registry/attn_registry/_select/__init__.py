@@ -1,0 +1,1 @@
+"""Which backend serves a spec. Nothing here imports torch or runs a constructor."""
