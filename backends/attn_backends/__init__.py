@@ -1,0 +1,1 @@
+"""The built-in backends. Each is a plugin, and uses only the public API of `attn_registry`."""

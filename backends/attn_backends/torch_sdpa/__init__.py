@@ -1,0 +1,46 @@
+"""torch_sdpa: the fallback that serves every form and option on every device, with torch alone."""
+
+from collections.abc import Iterator
+
+from attn_registry import Backend, Capability, Package, Rank, Rejection, Setup, hookimpl
+
+_DTYPES = ("float16", "bfloat16", "float32", "float64")
+_FP8 = ("fp8_e4m3", "fp8_e5m2")
+_SCORING = (
+    *("causal", "gqa", "head_size_v", "window", "noncausal_window", "nonpositive_scale"),
+    *("softcap", "alibi", "sinks", "lse", "deterministic"),
+)
+_TRAINING = ("grad", "lse_grad", "bias_grad", "dropout")
+
+
+def _limits(setup: Setup) -> Iterator[Rejection]:
+    spec = setup.spec
+    if setup.platform.kind == "mps" and spec.dtype == "float64":
+        yield Rejection("dtype", "does not implement float64 on mps, which has no such type", "Use float32.")
+    if setup.platform.kind == "mps" and spec.kv_dtype:
+        message = f"does not implement an {spec.kv_dtype} cache on mps, which has no such type"
+        yield Rejection("kv_dtype", message, f"Store the cache as {spec.dtype}.")
+    if spec.dropout and "cuda_graph" in spec.needs:
+        message = "does not implement dropout in a CUDA graph: every replay would drop the same weights"
+        yield Rejection("cuda_graph", message, "Set dropout to 0, or do not capture this layer.")
+
+
+@hookimpl
+def attention_backends() -> Iterator[Backend]:
+    yield Backend(
+        name="torch_sdpa",
+        aliases=("sdpa", "torch_native"),
+        summary="torch's own kernels, in tiles; every form and option",
+        hardware=("cpu", "cuda", "rocm", "mps"),
+        packages=(Package("torch", checked="2.13.0", versions=">=2.10", module="torch"),),
+        capabilities=(
+            Capability(forms="dense", dtypes=_DTYPES, features=(*_SCORING, *_TRAINING, "mask", "cuda_graph")),
+            # Varlen and prefill loop over the host's lengths, so they cannot be captured.
+            Capability(forms="varlen", dtypes=_DTYPES, features=(*_SCORING, *_TRAINING)),
+            Capability(forms="prefill", dtypes=_DTYPES, features=_SCORING, kv_dtypes=_FP8),
+            Capability(forms="decode", dtypes=_DTYPES, features=(*_SCORING, "cuda_graph"), kv_dtypes=_FP8),
+        ),
+        limits=_limits,
+        rank=Rank(10, "the portable fallback"),
+        build="attn_backends.torch_sdpa.kernels:build",
+    )

@@ -1,0 +1,131 @@
+"""Chooses how one dense problem is computed. The choice follows from its options and sizes alone."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from attn_registry.toolkit import Result, merge_stacked, without_keys
+
+from .fused import Fused, pick_fused, usable_view
+from .fused_tile import FusedTiles, band
+from .problem import Inputs, Rules, tiles
+from .tiled import Schedule, run_tiles
+
+# Scores in one explicit tile: a CPU's stay in its cache, and a GPU's are enough to hide the launches.
+_CPU_SCORES, _GPU_SCORES = 1 << 20, 1 << 25
+_GPU_ROWS = 1024
+
+# One query is bound by reading K and V. Past this size they come from main memory, and the order matters.
+_STREAMING_BYTES = 2 << 20
+KEY_BLOCK = 256
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rules: Rules,
+    mask: Tensor | None = None,
+    sinks: Tensor | None = None,
+    slopes: Tensor | None = None,
+) -> Result:
+    """Takes and returns (batch, length, heads, size). The LSE of float64 inputs stays float64."""
+    q_len, kv_len = q.shape[1], k.shape[1]
+    # Under bottom-right alignment, only the first queries can have no key in reach.
+    blind = q_len if not kv_len else 0 if rules.right is None else max(0, q_len - kv_len - rules.right)
+    if blind == q_len:
+        return without_keys(q, k, v, sinks)
+    if blind:
+        mask = mask[:, :, blind:] if mask is not None and mask.shape[2] > 1 else mask
+        parts = (
+            without_keys(q[:, :blind], k, v, sinks),
+            attend(q[:, blind:], k, v, rules, mask, sinks, slopes),
+        )
+        return joined(parts, 1, rules.want_lse)
+
+    inputs = Inputs(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), _compact(mask), slopes)
+    out, lse = _solve(inputs, rules if sinks is None else rules._replace(want_lse=True))
+    out, lse = out.transpose(1, 2), None if lse is None else lse.transpose(1, 2)
+    return (out, lse) if sinks is None or lse is None else with_sinks(out, lse, sinks)
+
+
+def joined(parts: Sequence[Result], dim: int, want_lse: bool) -> Result:
+    if len(parts) == 1:
+        return parts[0]
+    lses = [lse for _, lse in parts if lse is not None]
+    return torch.cat([out for out, _ in parts], dim), torch.cat(lses, dim) if want_lse else None
+
+
+def with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Result:
+    """A sink is one more key, whose value is zero."""
+    both = torch.stack([lse, sinks.to(lse.dtype).expand_as(lse)])
+    # Merging the values 1 and 0 gives the share of the weight that the real keys keep.
+    share, lse = merge_stacked(torch.stack([torch.ones_like(lse), torch.zeros_like(lse)])[..., None], both)
+    return (out * share).to(out.dtype), lse
+
+
+def _solve(inputs: Inputs, rules: Rules) -> Result:
+    q_len, kv_len = inputs.q.shape[2], inputs.k.shape[2]
+    if rules.left is not None and (skipped := kv_len - q_len - rules.left) > 0:
+        q, k, v, mask, slopes = inputs
+        mask = mask[..., skipped:] if mask is not None and mask.shape[3] > 1 else mask
+        inputs, kv_len = Inputs(q, k[:, :, skipped:], v[:, :, skipped:], mask, slopes), kv_len - skipped
+
+    hidden = band(rules, q_len, kv_len, kv_len - q_len)
+    banded = hidden == "other" or (hidden == "triangle" and inputs.mask is not None)
+    views = Inputs(usable_view(inputs.q), usable_view(inputs.k), usable_view(inputs.v), inputs.mask, inputs.slopes)
+    fused = pick_fused(views, rules, biased=banded or inputs.mask is not None)
+    if fused is not None and q_len == 1 and _streams(views):
+        # Contiguous heads suit plain matrix products; interleaved ones are read best in blocks of keys.
+        if views.k.is_contiguous() and views.v.is_contiguous() and views.k.shape[1] > 1:
+            fused = None
+        elif views.mask is None:
+            return _in_key_blocks(views, rules, fused)
+
+    rows = _tile_rows(inputs, rules, fused)
+    if fused is not None and not fused.quadratic and (q_len <= rows or not banded):
+        return FusedTiles(fused, rules)(views, kv_len - q_len)
+    if rules.dropout:
+        fused = None
+    max_scores = (_CPU_SCORES if inputs.q.is_cpu else _GPU_SCORES) if fused is None or fused.quadratic else None
+    seed = int(torch.randint(2**62, (), device="cpu")) if rules.dropout else None
+    return run_tiles(views, Schedule(list(tiles(views, rules, rows, max_scores)), rules, fused, seed))
+
+
+def _tile_rows(inputs: Inputs, rules: Rules, fused: Fused | None) -> int:
+    if not inputs.q.is_cpu:
+        return _GPU_ROWS
+    # A tile computes about its own height in hidden keys, so a narrow window wants short tiles.
+    narrow = rules.left is not None and rules.right is not None and rules.left + rules.right < 1024
+    return 64 if narrow else 128 if fused is None else 256
+
+
+def _streams(inputs: Inputs) -> bool:
+    k = inputs.k
+    large = k.shape[2] >= 2 * KEY_BLOCK and k.shape[1:].numel() * 4 >= _STREAMING_BYTES
+    return large and k.is_cpu and k.dtype == torch.float32 and not inputs.needs_grad
+
+
+def _in_key_blocks(inputs: Inputs, rules: Rules, fused: Fused) -> Result:
+    """One query over blocks of keys side by side: all heads of a block are read together, on every core."""
+    q, k, v, _, _ = inputs
+    count, whole = k.shape[2] // KEY_BLOCK, k.shape[2] // KEY_BLOCK * KEY_BLOCK
+    run = FusedTiles(fused, rules._replace(left=None, right=None, want_lse=True))
+
+    def blocks(keys: Tensor) -> Tensor:
+        return torch.unflatten(keys[:, :whole], 1, (count, KEY_BLOCK)).transpose(0, 1)
+
+    rows = [run(Inputs(q[b].expand(count, -1, -1, -1), blocks(k[b]), blocks(v[b])), 0) for b in range(len(q))]
+    out, lse = (each.unflatten(0, (-1, count)) for each in joined(rows, 0, True) if each is not None)
+    if whole < k.shape[2]:
+        rest = run(Inputs(q, k[:, :, whole:], v[:, :, whole:]), 0)
+        out, lse = (torch.cat([a, b[:, None]], 1) for a, b in zip((out, lse), rest, strict=True) if b is not None)
+    return merge_stacked(out, lse, 1)
+
+
+def _compact(mask: Tensor | None) -> Tensor | None:
+    """An expanded mask, without the axes along which it only repeats."""
+    if mask is None or mask.requires_grad or 0 not in mask.stride():
+        return mask
+    return mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]

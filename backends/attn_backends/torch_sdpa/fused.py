@@ -1,0 +1,113 @@
+"""torch's fused kernels behind one signature, and which of them may take a problem.
+
+They are called as ops, not through `sdpa_kernel`, whose switches are shared by the whole process.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.backends import cuda
+from torch.nn.functional import scaled_dot_product_attention
+
+from attn_registry.toolkit import Result
+
+from .problem import Inputs, Rules
+
+
+class Fused(NamedTuple):
+    #: Takes q, k, v, an additive bias, the causal flag (square problems only) and the rules.
+    run: Callable[[Tensor, Tensor, Tensor, Tensor | None, bool, Rules], Result]
+    #: It reads fewer KV heads than query heads without their being repeated.
+    groups: bool
+    #: It builds the whole score matrix, so its tiles must stay small.
+    quadratic: bool = False
+
+
+def pick_fused(inputs: Inputs, rules: Rules, biased: bool) -> Fused | None:
+    """None where only the explicit formula will do. `biased` says that the kernel will be given a bias."""
+    q, k, v, mask, slopes = inputs
+    # The CPU kernel hides causal scores before it scales them, and so gives NaN for a scale of 0 or less.
+    if rules.softcap is not None or slopes is not None or rules.scale <= 0:
+        return None
+    grad = inputs.needs_grad
+    if grad and (rules.want_lse or (mask is not None and mask.requires_grad)):
+        return None
+    if mask is not None and mask.shape[3] != k.shape[2]:
+        return None
+    if q.is_cuda:
+        return None if grad and rules.deterministic else _pick_cuda(inputs, rules, biased)
+    if rules.dropout or q.shape[3] != v.shape[3]:
+        return None
+    if q.is_cpu:
+        return _CPU_FLASH
+    return None if rules.want_lse or grad else _MPS
+
+
+def usable_view(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if a fused kernel would misread its strides. The ops do not check."""
+    *outer, row, last = tensor.stride()
+    fine = last == 1 and row >= tensor.shape[3]
+    if fine and not tensor.is_cpu and tensor.shape[3] % 8 == 0:
+        fine = all(offset % 8 == 0 for offset in (*outer, row, tensor.storage_offset()))
+    return tensor if fine else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _pick_cuda(inputs: Inputs, rules: Rules, biased: bool) -> Fused | None:
+    q, k, v, _, _ = inputs
+    # ROCm's kernels have returned the LSE in base 2 in some releases.
+    if q.shape[3] % 8 or v.shape[3] % 8 or (rules.want_lse and torch.version.hip):
+        return None
+    flash = not biased and cuda.can_use_flash_attention(
+        cuda.SDPAParams(q, k, v, None, rules.dropout, False, inputs.group > 1)
+    )
+    if flash:
+        # torch's own choice may be cuDNN, which is the fastest on a plain square problem, but plans anew for
+        # each shape and has given wrong numbers for one query or with a mask.
+        plain = q.shape[2] == k.shape[2] > 1 and not (rules.want_lse or rules.ragged or rules.deterministic)
+        return _TORCHS_CHOICE if plain else _FLASH
+    # Asked about one head for each group, because it will get the heads folded or repeated.
+    ungrouped = cuda.SDPAParams(q[:, :: inputs.group], k, v, None, rules.dropout, False, False)
+    return _EFFICIENT if cuda.can_use_efficient_attention(ungrouped) else None
+
+
+def _cpu_flash(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, rules: Rules) -> Result:
+    return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=bias, scale=rules.scale)
+
+
+def _flash(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, rules: Rules) -> Result:
+    out, lse, *_ = torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, rules.dropout, causal, scale=rules.scale)
+    return out, lse
+
+
+def _efficient(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, rules: Rules) -> Result:
+    if bias is not None:
+        # Each row of the bias must start on a 16-byte boundary.
+        keys = bias.shape[3]
+        padded = bias.new_zeros((*bias.shape[:3], -(-keys // 16) * 16))
+        bias = padded[..., :keys].copy_(bias).expand(*q.shape[:3], keys)
+    keep_lse = rules.want_lse or Inputs(q, k, v).needs_grad
+    out, lse, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
+        q, k, v, bias, keep_lse, rules.dropout, causal, scale=rules.scale
+    )
+    return out, lse[..., : q.shape[2]] if rules.want_lse else None
+
+
+def _public(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, rules: Rules) -> Result:
+    grouped = q.shape[1] != k.shape[1]
+    return scaled_dot_product_attention(
+        q, k, v, bias, rules.dropout, causal, scale=rules.scale, enable_gqa=grouped
+    ), None
+
+
+def _mps(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, rules: Rules) -> Result:
+    # The Metal kernels have misread strided views.
+    return _public(q.contiguous(), k.contiguous(), v.contiguous(), bias, causal, rules)
+
+
+_CPU_FLASH = Fused(_cpu_flash, groups=True)
+_FLASH = Fused(_flash, groups=True)
+_EFFICIENT = Fused(_efficient, groups=False)
+_TORCHS_CHOICE = Fused(_public, groups=True)
+_MPS = Fused(_mps, groups=False, quadratic=True)

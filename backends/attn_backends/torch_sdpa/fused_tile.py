@@ -1,0 +1,85 @@
+"""One tile through a fused kernel: masks become a bias, and head groups fold into the length axis."""
+
+import torch
+from torch import Tensor
+
+from attn_registry.toolkit import Result, visible_keys
+
+from .fused import Fused
+from .problem import Inputs, Rules
+
+# Up to here a call is bound by reading K and V, and folding reads them once for a group instead of once a head.
+_FOLD_UP_TO_QUERIES = 16
+
+
+def band(rules: Rules, q_len: int, kv_len: int, position: int) -> str:
+    """What the reach hides in a tile: "nothing", the "triangle" of torch's causal flag, or "other"."""
+    left = rules.left is not None and position + q_len - 1 - rules.left > 0
+    right = rules.right is not None and position + rules.right < kv_len - 1
+    if not left and not right:
+        return "nothing"
+    # torch's ops disagree on how the flag aligns, except on a square.
+    return "triangle" if not left and q_len == kv_len and position + (rules.right or 0) == 0 else "other"
+
+
+class FusedTiles:
+    """Runs one problem's tiles. Inside a window they all have the same bias, so the last one is kept."""
+
+    def __init__(self, fused: Fused, rules: Rules) -> None:
+        self._fused, self._rules = fused, rules
+        self._last_band: tuple[tuple[int, int, int], Tensor] | None = None
+
+    def __call__(self, inputs: Inputs, position: int) -> Result:
+        q, k, v, mask, _ = inputs
+        rules, group = self._rules, inputs.group
+        batch, heads, q_len, _ = q.shape
+        hidden = band(rules, q_len, k.shape[2], position)
+        causal = hidden == "triangle" and mask is None
+        bias = None if hidden == "nothing" or causal else self._band(q, k.shape[2], position)
+
+        blind = None
+        if mask is not None:
+            bias = _with_mask(bias, mask, q)
+            # The CPU kernel gives 0 for a row without keys, though not the right LSE. The others promise nothing.
+            if rules.want_lse or not q.is_cpu:
+                blind = bias.amax(-1, keepdim=True) == -torch.inf
+                bias = bias.masked_fill(blind, 0)
+
+        folded = group > 1 and q_len <= _FOLD_UP_TO_QUERIES and not causal
+        if folded:
+            q, bias = q.reshape(batch, heads // group, group * q_len, -1), _folded(bias, group, q_len)
+        elif group > 1 and not self._fused.groups:
+            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        out, lse = self._fused.run(q, k, v, bias, causal, rules)
+
+        if folded:
+            out = out.reshape(batch, heads, q_len, -1)
+        lse = lse.reshape(batch, heads, q_len) if rules.want_lse and lse is not None else None
+        if blind is None:
+            return out, lse
+        return out.masked_fill(blind, 0), None if lse is None else lse.masked_fill(blind[..., 0], -torch.inf)
+
+    def _band(self, q: Tensor, kv_len: int, position: int) -> Tensor:
+        key = (q.shape[2], kv_len, position)
+        if self._last_band is None or self._last_band[0] != key:
+            visible = visible_keys((self._rules.left, self._rules.right), q.shape[2], kv_len, q.device, position)
+            self._last_band = key, torch.where(visible, q.new_zeros(()), -torch.inf)[None, None]
+        return self._last_band[1]
+
+
+def _with_mask(bias: Tensor | None, mask: Tensor, q: Tensor) -> Tensor:
+    if mask.dtype == torch.bool:
+        bias = torch.where(mask, q.new_zeros(()) if bias is None else bias, -torch.inf)
+    else:
+        # Only the CPU kernel reads a float32 bias beside 16-bit inputs; the others would misread it.
+        wide = q.is_cpu and q.element_size() == 2 and mask.dtype != q.dtype
+        mask = mask.to(torch.float32 if wide else q.dtype)
+        bias = mask if bias is None else mask + bias
+    return bias if bias.stride(3) == 1 else bias.clone(memory_format=torch.contiguous_format)
+
+
+def _folded(bias: Tensor | None, group: int, q_len: int) -> Tensor | None:
+    if bias is None or bias.shape[1] == bias.shape[2] == 1:
+        return bias
+    batch, heads, _, keys = bias.shape
+    return bias.expand(batch, max(heads, group), q_len, keys).reshape(batch, -1, group * q_len, keys)

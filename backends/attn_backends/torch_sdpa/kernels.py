@@ -1,0 +1,93 @@
+"""The four forms, each reduced to dense problems."""
+
+import itertools
+
+import torch
+
+from attn_registry import Setup
+from attn_registry.toolkit import Batch, Call, Kernel, Result, without_keys
+
+from .dense import attend, joined
+from .paged import Group, attend_groups, attend_request, group_single_queries
+from .problem import Rules
+
+
+class _Base(Kernel):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        spec = setup.spec
+        self._plain = Rules(
+            spec.softmax_scale,
+            *spec.reach,
+            spec.softcap,
+            "deterministic" in spec.needs,
+            ragged=spec.form != "dense",
+        )
+
+    def rules(self, call: Call) -> Rules:
+        plain = self._plain
+        if not call.dropout and not call.return_lse and call.k_scale == 1:
+            return plain
+        return plain._replace(scale=plain.scale * call.k_scale, dropout=call.dropout, want_lse=call.return_lse)
+
+
+class Dense(_Base):
+    def run(self, call: Call) -> Result:
+        out, lse = attend(call.q, call.k, call.v, self.rules(call), call.mask, call.sinks, call.alibi_slopes)
+        return out, None if lse is None else lse.float()
+
+
+class Varlen(_Base):
+    """No padding. Neighbours of equal lengths share a call, as a view."""
+
+    def plan(self, batch: Batch) -> list[tuple[int, int, int]]:
+        runs = itertools.groupby(zip(batch.q_lens, batch.kv_lens, strict=True))
+        return [(len(list(run)), q_len, kv_len) for (q_len, kv_len), run in runs]
+
+    def run(self, call: Call) -> Result:
+        rules, runs = self.rules(call), call.state
+        # split, unlike slicing, has a backward pass that does not fill a whole gradient for each part.
+        qs = call.q.split([count * q_len for count, q_len, _ in runs])
+        ks, vs = (keys.split([count * kv_len for count, _, kv_len in runs]) for keys in (call.k, call.v))
+        parts: list[Result] = []
+        for (count, q_len, kv_len), q, k, v in zip(runs, qs, ks, vs, strict=True):
+            q, k, v = (
+                q.unflatten(0, (count, q_len)),
+                k.unflatten(0, (count, kv_len)),
+                v.unflatten(0, (count, kv_len)),
+            )
+            out, lse = attend(q, k, v, rules, None, call.sinks, call.alibi_slopes)
+            parts.append((out.flatten(0, 1), None if lse is None else lse.flatten(0, 1).float()))
+        return joined(parts, 0, call.return_lse)
+
+
+class Paged(_Base):
+    """Prefill and decode alike, since a prefill batch may hold decoding requests."""
+
+    def plan(self, batch: Batch) -> list[Group]:
+        return group_single_queries(batch, self._plain.left)
+
+    def update(self, state: list[Group], batch: Batch) -> None:
+        for group in state:
+            group.refresh(batch, self._plain.left)
+
+    def run(self, call: Call) -> Result:
+        batch, rules = call.batch, self.rules(call)
+        assert batch is not None
+        out, lse = without_keys(call.q, call.k, call.v, call.sinks)
+        parts: list[tuple[torch.Tensor | slice, Result]] = list(attend_groups(call, call.state, rules))
+        for request, end in enumerate(itertools.accumulate(batch.q_lens)):
+            if batch.q_lens[request] > 1 and batch.kv_lens[request]:
+                rows = slice(end - batch.q_lens[request], end)
+                parts.append((rows, attend_request(call, batch, request, rows, rules)))
+        for where, (part, part_lse) in parts:
+            out[where] = part
+            if call.return_lse and part_lse is not None:
+                lse[where] = part_lse.float()
+        return out if call.v_scale == 1 else out.mul_(call.v_scale), lse
+
+
+def build(setup: Setup) -> Kernel:
+    if setup.spec.paged:
+        return Paged(setup)
+    return Dense(setup) if setup.spec.form == "dense" else Varlen(setup)

@@ -1,0 +1,116 @@
+"""Choose an attention backend, run it, and say why the others were passed over.
+
+Importing this package imports neither torch nor any kernel package. The names that need torch load on first use.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from ._data.contract import Backend, Capability, Fact, Hardware, Option, Package, Rank, Setup, Variant
+from ._data.errors import AttentionError, AttentionWarning, PluginError, UnknownBackendError
+from ._data.findings import CallLimit, Extent, Note, Rejection
+from ._data.platform import Platform
+from ._data.selection import NoBackendError, Selection
+from ._data.spec import Spec
+from ._machine.detect import detect_platforms
+from ._machine.resolve import load_platform
+from ._registry.hooks import hookimpl
+from ._registry.registry import Registry, register_backend, unregister_backend
+from ._registry.registry import default_registry as _default_registry
+from ._select.cache_layout import CacheLayout, cache_layout
+from ._select.listing import BackendStatus, available_backends, list_backends
+from ._select.scope import component, use
+from ._select.select import normalize_backend_name, parse_component_map, select
+
+__version__ = "0.1.0"
+
+_WITH_TORCH = {
+    "Attention": "._run.module",
+    "bind": "._run.module",
+    "Plan": "._run.plan",
+    "GraphPlan": "._run.graph_plan",
+    "attention": "._run.one_off",
+    "varlen_attention": "._run.one_off",
+    "paged_attention": "._run.one_off",
+    "merge_attention": "._run.merge",
+    "get_attn_backend": "._run.short_form",
+    "enable": "._integrations.enable",
+}
+
+if _TYPE_CHECKING:
+    from enum import StrEnum
+
+    from ._integrations.enable import enable
+    from ._run.graph_plan import GraphPlan
+    from ._run.merge import merge_attention
+    from ._run.module import Attention, bind
+    from ._run.one_off import attention, paged_attention, varlen_attention
+    from ._run.plan import Plan
+    from ._run.short_form import get_attn_backend
+
+    AttentionBackendEnum: type[StrEnum]
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "AttentionBackendEnum":
+            # Never stored here, because a registration rebuilds it.
+            return _default_registry.enum
+        if name not in _WITH_TORCH:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = value = getattr(_import_module(_WITH_TORCH[name], __name__), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+__all__ = [
+    "Attention",
+    "AttentionBackendEnum",
+    "AttentionError",
+    "AttentionWarning",
+    "Backend",
+    "BackendStatus",
+    "CacheLayout",
+    "CallLimit",
+    "Capability",
+    "Extent",
+    "Fact",
+    "GraphPlan",
+    "Hardware",
+    "NoBackendError",
+    "Note",
+    "Option",
+    "Package",
+    "Plan",
+    "Platform",
+    "PluginError",
+    "Rank",
+    "Registry",
+    "Rejection",
+    "Selection",
+    "Setup",
+    "Spec",
+    "UnknownBackendError",
+    "Variant",
+    "attention",
+    "available_backends",
+    "bind",
+    "cache_layout",
+    "component",
+    "detect_platforms",
+    "enable",
+    "get_attn_backend",
+    "hookimpl",
+    "list_backends",
+    "load_platform",
+    "merge_attention",
+    "normalize_backend_name",
+    "paged_attention",
+    "parse_component_map",
+    "register_backend",
+    "select",
+    "unregister_backend",
+    "use",
+    "varlen_attention",
+]

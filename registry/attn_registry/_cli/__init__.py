@@ -1,0 +1,1 @@
+"""The `attn-registry` command."""

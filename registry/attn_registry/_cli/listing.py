@@ -1,0 +1,56 @@
+"""List the backends that are there, and what is wrong with the rest."""
+
+import argparse
+from collections.abc import Iterator
+
+from .._data.selection import platform_name
+from .._machine.named import NAMED_PLATFORMS
+from .._machine.resolve import resolve_platforms
+from .._select.listing import BackendStatus, list_backends
+from .._select.scope import registry_in_force
+from .output import platform_rows, print_json, print_table
+
+PLATFORM_HELP = f"a snapshot file, a device such as cuda:1, or one of: {', '.join(NAMED_PLATFORMS)}"
+
+_ASSUMED = "On a named platform, each backend's packages count as installed, at the versions it was checked with."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--platform", help=f"{PLATFORM_HELP} (default: this machine)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    platforms = resolve_platforms(arguments.platform)
+    backends = list_backends(platforms)
+    failures = registry_in_force(None).plugin_errors
+    assumed = [_ASSUMED] if platforms[0].source == "named" else []
+    if arguments.json:
+        print_json(
+            {
+                "platform": platform_name(platforms),
+                "backends": [backend.to_dict() for backend in backends],
+                "plugin_errors": [failure.to_dict() for failure in failures],
+                "devices": [platform.to_dict() for platform in platforms],
+                "notes": [
+                    *dict.fromkeys(each for platform in platforms for each in platform.remarks),
+                    *assumed,
+                ],
+            }
+        )
+        return 0
+
+    print_table([*platform_rows(platforms), *(("Note", each) for each in assumed)])
+    print()
+    print_table((row for backend in backends for row in _rows(backend)), ("Backend", "Status", "Details"))
+    if failures:
+        print()
+        print_table(("Error", str(failure)) for failure in failures)
+    return 0
+
+
+def _rows(backend: BackendStatus, indent: str = "") -> Iterator[tuple[str, str, str]]:
+    evaluated = all(reason.code != "not_evaluated" for reason in backend.reasons)
+    details = backend.summary if backend.variants or not backend.reasons else "\n".join(map(str, backend.reasons))
+    yield indent + backend.name, backend.status if evaluated else "not evaluated", details
+    for variant in backend.variants:
+        yield from _rows(variant, "  ")

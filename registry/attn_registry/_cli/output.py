@@ -1,0 +1,45 @@
+"""JSON for programs, and tables for people. Whatever comes from users or plugins stays plain text."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+
+from .._data.platform import Platform
+
+_STYLES = {"available": "green", "broken": "red", "missing": "yellow", "unsupported": "dim"}
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def printable(text: str) -> str:
+    """Escapes what a terminal would obey, or could not encode."""
+    shown = "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return shown.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def print_table(rows: Iterable[Sequence[str]], headers: Sequence[str] = ()) -> None:
+    """The last column wraps. Without headers, the first column holds labels."""
+    # Imported here, so that --json does not pay for it.
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    cells = [[Text(printable(cell), _STYLES.get(cell, "")) for cell in row] for row in rows]
+    table = Table(box=box.SIMPLE_HEAD if headers else None, show_header=bool(headers), show_edge=False, pad_edge=False)
+    for index, header in enumerate(headers or ("", "")):
+        table.add_column(header, overflow="fold", style="" if index else "bold")
+    for row in cells:
+        table.add_row(*row)
+    console = Console()
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def platform_rows(platforms: Sequence[Platform]) -> list[tuple[str, str]]:
+    remarks = dict.fromkeys(remark for platform in platforms for remark in platform.remarks)
+    return [*(("Platform", str(platform)) for platform in platforms), *(("Note", each) for each in remarks)]

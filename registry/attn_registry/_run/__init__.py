@@ -1,0 +1,1 @@
+"""Running the chosen backend: the bound module, plans and the one-off calls."""

@@ -1,0 +1,122 @@
+"""One custom op that stands for any bound call under torch.compile.
+
+The graph holds only a layer's token and a plan's token. Lengths, loops and the backend itself stay out
+of it, so new lengths compile nothing new, and a graph never outlives the choice that it was made for.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._data.errors import AttentionError
+from ..toolkit import Call, Result
+from .binding import Binder
+from .dispatch import dispatch
+from .plan import Plan
+
+_TENSORS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? alibi_slopes"
+_SETTINGS = "Tensor? plan, Tensor? seed, str layer, bool return_lse, float dropout, float k_scale, float v_scale"
+_DIFFERENTIABLE = 6
+
+
+def traced(layer: str, call: Call, plan: Plan | None) -> Result:
+    # The backward op runs the forward pass again, and must drop the same weights.
+    seed = torch.randint(2**62, (), device="cpu") if call.dropout else None
+    out, lse = _attend(
+        *(call.q, call.k, call.v, call.mask, call.sinks, call.alibi_slopes),
+        *(None if plan is None else plan._token, seed, layer),
+        *(call.return_lse, call.dropout, call.k_scale, call.v_scale),
+    )
+    return out, lse
+
+
+def empty_result(q: Tensor, v: Tensor, return_lse: bool) -> tuple[Tensor, Tensor]:
+    lse_shape = q.shape[:-1] if return_lse else (0,)
+    return q.new_empty((*q.shape[:-1], v.shape[-1])), q.new_empty(lse_shape, dtype=torch.float32)
+
+
+def _eager(*arguments: Any) -> tuple[Tensor, Tensor]:
+    token, seed, layer, *settings = arguments[_DIFFERENTIABLE:]
+    binder = Binder.live.get(layer)
+    if binder is None:
+        raise AttentionError(f"This graph calls an Attention layer that does not exist in this process ({layer}).")
+    call = Call(*arguments[:_DIFFERENTIABLE], *settings)
+    with _seeded(seed, call.q.device), torch.autocast(call.q.device.type, enabled=False):
+        out, lse = dispatch(binder, call, None if token is None else Plan._from_token(binder, token))
+    return out.contiguous(), lse.contiguous() if call.return_lse and lse is not None else out.new_empty(0).float()
+
+
+@torch.library.custom_op(
+    "attn_registry::attend", mutates_args=(), schema=f"({_TENSORS}, {_SETTINGS}) -> (Tensor, Tensor)"
+)
+def _attend(*arguments: Any) -> tuple[Tensor, Tensor]:
+    with torch.no_grad():
+        return _eager(*arguments)
+
+
+@_attend.register_fake
+def _(*arguments: Any) -> tuple[Tensor, Tensor]:
+    q, _, v, *_, return_lse, _, _, _ = arguments
+    return empty_result(q, v, return_lse)
+
+
+@torch.library.custom_op(
+    "attn_registry::attend_backward",
+    mutates_args=(),
+    schema=f"(Tensor grad_out, Tensor grad_lse, bool[] wanted, {_TENSORS}, {_SETTINGS}) -> Tensor[]",
+)
+def _attend_backward(grad_out: Tensor, grad_lse: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
+    # Autograd is switched off below an op. torch.func.vjp would get round that, but it refuses the
+    # old-style autograd functions that vendor kernels use.
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
+        torch.enable_grad(),
+    ):
+        tensors = [
+            None if tensor is None else tensor.detach().requires_grad_(want)
+            for tensor, want in zip(arguments, wanted, strict=False)
+        ]
+        results = _eager(*tensors, *arguments[_DIFFERENTIABLE:])
+        pairs = [pair for pair in zip(results, (grad_out, grad_lse), strict=True) if pair[0].requires_grad]
+        leaves = [tensor for tensor in tensors if tensor is not None and tensor.requires_grad]
+        if not pairs:
+            return [leaf.new_zeros(leaf.shape) for leaf in leaves]
+        outputs, upstream = zip(*pairs, strict=True)
+        grads = torch.autograd.grad(outputs, leaves, upstream, materialize_grads=True)
+    return [grad.clone(memory_format=torch.contiguous_format) for grad in grads]
+
+
+@_attend_backward.register_fake
+def _(grad_out: Tensor, grad_lse: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor, want in zip(arguments, wanted, strict=False) if want]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.save_for_backward(*inputs[: _DIFFERENTIABLE + 2])
+    ctx.settings = inputs[_DIFFERENTIABLE + 2 :]
+
+
+def _backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+    wanted = list(ctx.needs_input_grad[:_DIFFERENTIABLE])
+    grads = iter(_attend_backward(grad_out, grad_lse, wanted, *ctx.saved_tensors, *ctx.settings))
+    return tuple(next(grads) if want else None for want in ctx.needs_input_grad)
+
+
+_attend.register_autograd(_backward, setup_context=_save)
+
+
+@contextmanager
+def _seeded(seed: Tensor | None, device: torch.device) -> Iterator[None]:
+    if seed is None:
+        yield
+        return
+    on_cpu = device.type == "cpu"
+    with torch.random.fork_rng([] if on_cpu else [device], device_type="cuda" if on_cpu else device.type):
+        torch.default_generator.manual_seed(int(seed))
+        if not on_cpu:
+            state = torch.Generator(device).manual_seed(int(seed)).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+        yield

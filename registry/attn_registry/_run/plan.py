@@ -1,0 +1,192 @@
+"""Plans: a step's host work, done once and shared by the layers of one spec."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from .._data.errors import AttentionError
+from .._data.findings import Extent
+from .._data.text import listed
+from .._select.parsing import check_options, with_defaults
+from ..toolkit import Batch
+from .binding import Binder, Binding, Route
+from .sequences import IndexBuffer, Sequences, check_page_ids, reached_pages
+
+
+@dataclass
+class Step:
+    """A plan, prepared for one kernel and page size."""
+
+    route: Route
+    batch: Batch
+    state: Any
+    #: What `batch.device` views.
+    storage: Tensor
+    #: The page table, with -1 wherever no query reaches.
+    pages: Tensor
+    #: A cache size that the page ids are known to fit.
+    checked_pages: int | None
+
+
+def capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+class Plan:
+    """One step's lengths and pages, checked and prepared. `Attention.plan` makes it."""
+
+    #: By the number that starts their token, which is how a compiled graph names its plan.
+    _live: ClassVar[weakref.WeakValueDictionary[int, Plan]] = weakref.WeakValueDictionary()
+
+    def __init__(
+        self, binder: Binder, sequences: Sequences, metadata: Mapping[str, Any] | None, num_pages: int | None
+    ) -> None:
+        self._binder = binder
+        self._sequences = sequences
+        self._metadata: object = (
+            {} if metadata is None else dict(metadata) if isinstance(metadata, Mapping) else metadata
+        )
+        self._num_pages = num_pages
+        self._steps: dict[tuple[Route, int | None], Step] = {}
+        self._routes: dict[tuple[Binding, int | None, int | None], Route] = {}
+
+        # The lengths travel with the number, because a backward pass may outlive the plan.
+        number = int.from_bytes(os.urandom(7))
+        self._token = torch.tensor([number, bool(metadata), *sequences.q_lens, *sequences.kv_lens], device="cpu")
+        self._live[number] = self
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self._sequences.kv_lens)} sequences for {self._binder.spec}>"
+
+    @classmethod
+    def _from_token(cls, binder: Binder, token: Tensor) -> Plan:
+        number, had_metadata, *lengths = token.tolist()
+        if (plan := cls._live.get(number)) is not None:
+            return plan
+        if had_metadata or binder.spec.paged:
+            raise AttentionError("The plan of this compiled call is gone. Keep it until the backward pass has run.")
+        half = len(lengths) // 2
+        return Plan(binder, Sequences(tuple(lengths[:half]), tuple(lengths[half:])), None, None)
+
+    def _start(self, binding: Binding | None) -> None:
+        """Do now all that is possible. An open device or page size leaves the rest to the first call."""
+        spec = self._binder.spec
+        if binding is not None and spec.form == "dense":
+            self._step_on(binding, binding.routes[0], None, None)
+        elif binding is not None and (spec.page_size or not spec.paged):
+            self._step(binding, spec.page_size, self._num_pages)
+        else:
+            check_page_ids(reached_pages(spec, self._sequences, spec.page_size), self._num_pages)
+            if binding is not None:
+                checked_metadata(binding, binding.routes[0], self._metadata)
+
+    def _check_owner(self, binder: Binder, binding: Binding, dtype: torch.dtype) -> None:
+        if self._binder.spec != binder.spec:
+            raise AttentionError(
+                f"plan was made for another spec ({self._binder.spec}) than this layer's ({binder.spec}). "
+                "Make one plan for each kind of layer."
+            )
+        theirs, ours = self._binder.bind(binding.device, dtype).routes[0], binding.routes[0]
+        if (theirs.name, theirs.pick.setup.options) != (ours.name, ours.pick.setup.options):
+            raise AttentionError(
+                f"plan was made for another backend or other options ({theirs.name}) than this layer's "
+                f"({ours.name}). Make it with this layer's plan()."
+            )
+
+    def _check_rows(self, q: Tensor, k: Tensor) -> None:
+        spec, sequences = self._binder.spec, self._sequences
+        if spec.form != "dense" and len(q) != sum(sequences.q_lens):
+            source = "kv_lens has" if spec.form == "decode" else "cu_seqlens_q ends at"
+            raise AttentionError(
+                f"q has {len(q)} rows, but {source} {sum(sequences.q_lens)}. "
+                "Without cu_seqlens_q, each request has one query."
+            )
+        if spec.form == "varlen" and len(k) != sum(sequences.kv_lens):
+            raise AttentionError(f"k has {len(k)} rows, but cu_seqlens_k ends at {sum(sequences.kv_lens)}.")
+
+    def _check_capture(self, step: Step | None) -> None:
+        raise AttentionError(
+            "An ordinary plan cannot be captured in a CUDA graph: every replay would use this step's lengths. "
+            "Use attn.graph_plan(...), and update it before each replay."
+        )
+
+    def _step(self, binding: Binding, page_size: int | None, num_pages: int | None) -> Step:
+        key = (binding, page_size, num_pages)
+        route = self._routes.get(key) or self._route(*key)
+        step = self._step_on(binding, route, page_size, num_pages)
+        self._routes[key] = route
+        return step
+
+    def _step_on(self, binding: Binding, route: Route, page_size: int | None, num_pages: int | None) -> Step:
+        step = self._steps.get((route, page_size))
+        if capturing(binding.device):
+            self._check_capture(step)
+        if step is None:
+            step = self._steps[route, page_size] = self._prepare(binding, route, page_size, num_pages)
+        if step.checked_pages != num_pages:
+            check_page_ids(step.pages, num_pages)
+            step.checked_pages = num_pages
+        return step
+
+    def _route(self, binding: Binding, page_size: int | None, num_pages: int | None) -> Route:
+        return binding.route(extent_of(self._sequences, page_size, num_pages))
+
+    def _prepare(self, binding: Binding, route: Route, page_size: int | None, num_pages: int | None) -> Step:
+        step = lay_out(binding, route, self._sequences, self._metadata, page_size, num_pages)
+        step.state = route.kernel.plan(step.batch)
+        return step
+
+
+def extent_of(sequences: Sequences, page_size: int | None, num_pages: int | None) -> Extent:
+    return Extent(q_lens=sequences.q_lens, kv_lens=sequences.kv_lens, page_size=page_size, num_pages=num_pages)
+
+
+def lay_out(
+    binding: Binding,
+    route: Route,
+    sequences: Sequences,
+    metadata: object,
+    page_size: int | None,
+    num_pages: int | None,
+    width: int | None = None,
+) -> Step:
+    """A checked step with its indices on the device, which the kernel has yet to plan."""
+    pages = reached_pages(binding.selection.spec, sequences, page_size, width)
+    check_page_ids(pages, num_pages)
+    buffer = IndexBuffer(sequences, pages)
+    # CUDA stages a copy from ordinary memory before it returns, so the host buffer may go at once.
+    storage = buffer.values.to(binding.device, non_blocking=binding.device.type == "cuda", copy=True)
+    batch = Batch(
+        q_lens=sequences.q_lens,
+        kv_lens=sequences.kv_lens,
+        max_q_len=max(sequences.q_lens, default=0),
+        max_kv_len=max(sequences.kv_lens, default=0),
+        page_size=page_size,
+        host=buffer.views(buffer.values),
+        device=buffer.views(storage),
+        fixed=False,
+        metadata=checked_metadata(binding, route, metadata),
+    )
+    return Step(route, batch, None, storage, pages, num_pages)
+
+
+def checked_metadata(binding: Binding, route: Route, metadata: object) -> Mapping[str, Any]:
+    backend = route.pick.candidate.backend
+    if route is not binding.routes[0] and isinstance(metadata, Mapping):
+        # The runner wrote it for the chosen backend. One that stands in for a call gets what it knows.
+        checked_metadata(binding, binding.routes[0], metadata)
+        metadata = {entry.name: metadata[entry.name] for entry in backend.metadata if entry.name in metadata}
+    values = check_options(backend.metadata, metadata, "metadata", backend.name)
+    if missing := [entry.name for entry in backend.metadata if entry.required and entry.name not in values]:
+        raise AttentionError(
+            f"{backend.name} needs the metadata {listed(missing, 'and')} at each step. "
+            "Pass a plan made with attn.plan(metadata={...})."
+        )
+    return with_defaults(backend.metadata, values)

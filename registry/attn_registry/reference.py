@@ -1,0 +1,112 @@
+"""Attention as its definition says, in float64: slow, plain, and sharing no code with any backend.
+
+The functions take the arguments of the one-off calls, and always return `(out, lse)` in float64 on the CPU.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+__all__ = ["attention", "paged_attention", "varlen_attention"]
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    mask: Tensor | None = None,
+    causal: bool | None = None,
+    scale: float | None = None,
+    window: Sequence[int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    q, k, v = _exact(q), _exact(k), _exact(v)
+    batch, q_len, heads, head_size = q.shape
+    kv_head = torch.arange(heads) // (heads // k.shape[2])
+    position = torch.arange(q_len)[:, None] + k.shape[1] - q_len
+    key = torch.arange(k.shape[1])
+
+    scores = torch.einsum("bihd,bjhd->bhij", q, k[:, :, kv_head])
+    scores = scores * (1 / math.sqrt(head_size) if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    if alibi_slopes is not None:
+        scores = scores - _exact(alibi_slopes)[:, None, None] * (position - key).abs()
+    if mask is not None and mask.dtype == torch.bool:
+        scores = scores.masked_fill(~mask.cpu(), -math.inf)
+    elif mask is not None:
+        scores = scores + _exact(mask)
+    left, right = window or (None, None)
+    if causal:
+        scores = scores.masked_fill(key > position, -math.inf)
+    if left is not None:
+        scores = scores.masked_fill(key < position - left, -math.inf)
+    if right is not None:
+        scores = scores.masked_fill(key > position + right, -math.inf)
+
+    # A sink is one more key, whose value is zero.
+    sink = torch.full((heads,), -math.inf, dtype=torch.float64) if sinks is None else _exact(sinks)
+    scores = torch.cat([scores, sink[:, None, None].expand(batch, heads, q_len, 1)], dim=-1)
+    blind = (scores == -math.inf).all(-1, keepdim=True)
+    scores = scores.masked_fill(blind, 0)
+    weights = scores.softmax(-1).masked_fill(blind, 0)[..., :-1]
+    lse = scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
+    return torch.einsum("bhij,bjhd->bihd", weights, v[:, :, kv_head]), lse.transpose(1, 2)
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor | Sequence[int],
+    cu_seqlens_k: Tensor | Sequence[int],
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    results = [
+        attention(q[None, queries], k[None, keys], v[None, keys], **options)
+        for queries, keys in zip(_spans(cu_seqlens_q), _spans(cu_seqlens_k), strict=True)
+    ] or [attention(q[None], k[None], v[None], **options)]
+    return torch.cat([out[0] for out, _ in results]), torch.cat([lse[0] for _, lse in results])
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor | Sequence[Sequence[int]],
+    kv_lens: Tensor | Sequence[int],
+    cu_seqlens_q: Tensor | Sequence[int] | None = None,
+    *,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+    causal: bool | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    size = k_cache.shape[1]
+    lengths = [int(length) for length in kv_lens]
+    pages = [int(page_table[row][token // size]) for row, length in enumerate(lengths) for token in range(length)]
+    slots = [token % size for length in lengths for token in range(length)]
+    return varlen_attention(
+        q,
+        _exact(k_cache)[pages, slots] * k_scale,
+        _exact(v_cache)[pages, slots] * v_scale,
+        range(len(lengths) + 1) if cu_seqlens_q is None else cu_seqlens_q,
+        [0, *itertools.accumulate(lengths)],
+        causal=causal is not False,
+        **options,
+    )
+
+
+def _exact(tensor: Tensor) -> Tensor:
+    return tensor.cpu().double()
+
+
+def _spans(offsets: Tensor | Sequence[int]) -> list[slice]:
+    return [slice(int(start), int(end)) for start, end in itertools.pairwise(offsets)]

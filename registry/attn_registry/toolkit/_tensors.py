@@ -1,0 +1,47 @@
+"""Tensor helpers that more than one backend needs."""
+
+import torch
+from torch import Tensor
+
+
+def visible_keys(
+    reach: tuple[int | None, int | None],
+    q_len: int,
+    kv_len: int,
+    device: torch.device,
+    first_position: int | None = None,
+) -> Tensor:
+    """A (q_len, kv_len) mask for `spec.reach`; True attends.
+
+    The first query sits at `first_position` among the keys. By default the last one sits at the last key.
+    """
+    left, right = reach
+    position = kv_len - q_len if first_position is None else first_position
+    visible = torch.ones(q_len, kv_len, dtype=torch.bool, device=device)
+    if right is not None and position + right < kv_len:
+        visible.tril_(position + right)
+    if left is not None and position - left > -q_len:
+        visible.triu_(position - left)
+    return visible
+
+
+def without_keys(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The output and LSE of queries (..., H, D) that see no key. Gradients flow, and are zero."""
+    zero = q.new_zeros(())
+    for tensor in (q, k, v, sinks):
+        if tensor is not None and tensor.requires_grad:
+            zero = zero + tensor[..., :0].sum().to(q.dtype)
+    lse = q.new_full(q.shape[:-1], -torch.inf if sinks is None else 0, dtype=torch.float32) + zero.float()
+    return q.new_zeros((*q.shape[:-1], v.shape[-1])) + zero, lse if sinks is None else lse + sinks.float()
+
+
+def merge_stacked(outs: Tensor, lses: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
+    """Joins results over disjoint sets of keys that are stacked along `dim`, which counts from the front."""
+    peak = lses.detach().amax(dim, keepdim=True)
+    blind = peak == -torch.inf
+    peak = peak.masked_fill(blind, 0)
+    weights = (lses - peak).exp()
+    # Rows without keys divide by 1, so that neither the result nor its gradient is NaN.
+    total = weights.sum(dim, keepdim=True).masked_fill(blind, 1)
+    out = (outs * (weights / total).unsqueeze(-1)).sum(dim)
+    return out.to(outs.dtype), (total.log() + peak).masked_fill(blind, -torch.inf).squeeze(dim)
