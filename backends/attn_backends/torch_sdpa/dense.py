@@ -45,7 +45,7 @@ def attend(
         return joined(parts, 1, rules.want_lse)
 
     inputs = Inputs(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), _compact(mask), slopes)
-    out, lse = _solve(inputs, rules if sinks is None else rules._replace(want_lse=True))
+    out, lse = solve(inputs, rules if sinks is None else rules._replace(want_lse=True))
     out, lse = out.transpose(1, 2), None if lse is None else lse.transpose(1, 2)
     return (out, lse) if sinks is None or lse is None else with_sinks(out, lse, sinks)
 
@@ -65,7 +65,8 @@ def with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Result:
     return (out * share).to(out.dtype), lse
 
 
-def _solve(inputs: Inputs, rules: Rules) -> Result:
+def solve(inputs: Inputs, rules: Rules) -> Result:
+    """Every query must have a key within its reach."""
     q_len, kv_len = inputs.q.shape[2], inputs.k.shape[2]
     if rules.left is not None and (skipped := kv_len - q_len - rules.left) > 0:
         q, k, v, mask, slopes = inputs

@@ -8,7 +8,7 @@ from attn_registry import Setup
 from attn_registry.toolkit import Batch, Call, Kernel, Result, without_keys
 
 from .dense import attend, joined
-from .paged import Group, attend_groups, attend_request, group_single_queries
+from .paged import Group, attend_group, attend_request, plan_groups, refresh_group
 from .problem import Rules
 
 
@@ -65,17 +65,19 @@ class Paged(_Base):
     """Prefill and decode alike, since a prefill batch may hold decoding requests."""
 
     def plan(self, batch: Batch) -> list[Group]:
-        return group_single_queries(batch, self._plain.left)
+        return plan_groups(batch, self._plain.left, getattr(torch, self.spec.dtype))
 
     def update(self, state: list[Group], batch: Batch) -> None:
         for group in state:
-            group.refresh(batch, self._plain.left)
+            refresh_group(group, batch, self._plain.left)
 
     def run(self, call: Call) -> Result:
         batch, rules = call.batch, self.rules(call)
         assert batch is not None
         out, lse = without_keys(call.q, call.k, call.v, call.sinks)
-        parts: list[tuple[torch.Tensor | slice, Result]] = list(attend_groups(call, call.state, rules))
+        parts: list[tuple[torch.Tensor | slice, Result]] = [
+            (group.rows, attend_group(call, group, rules)) for group in call.state
+        ]
         for request, end in enumerate(itertools.accumulate(batch.q_lens)):
             if batch.q_lens[request] > 1 and batch.kv_lens[request]:
                 rows = slice(end - batch.q_lens[request], end)
