@@ -13,7 +13,7 @@ from .problem import Inputs, Rules, tiles
 from .tiled import Schedule, run_tiles
 
 # Scores in one explicit tile: a CPU's stay in its cache, and a GPU's are enough to hide the launches.
-_CPU_SCORES, _GPU_SCORES = 1 << 20, 1 << 25
+_CPU_SCORES, _GPU_SCORES = 1 << 21, 1 << 25
 _GPU_ROWS = 1024
 
 # One query is bound by reading K and V. Past this size they come from main memory, and the order matters.

@@ -23,6 +23,8 @@ class Fused(NamedTuple):
     groups: bool
     #: It builds the whole score matrix, so its tiles must stay small.
     quadratic: bool = False
+    #: It reads a float32 bias beside 16-bit inputs, and gives 0 for a row without keys (but not its LSE).
+    lenient: bool = False
 
 
 def pick_fused(inputs: Inputs, rules: Rules, biased: bool) -> Fused | None:
@@ -106,7 +108,7 @@ def _mps(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, rul
     return _public(q.contiguous(), k.contiguous(), v.contiguous(), bias, causal, rules)
 
 
-_CPU_FLASH = Fused(_cpu_flash, groups=True)
+_CPU_FLASH = Fused(_cpu_flash, groups=True, lenient=True)
 _FLASH = Fused(_flash, groups=True)
 _EFFICIENT = Fused(_efficient, groups=False)
 _TORCHS_CHOICE = Fused(_public, groups=True)

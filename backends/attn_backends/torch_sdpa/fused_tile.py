@@ -39,9 +39,8 @@ class FusedTiles:
 
         blind = None
         if mask is not None:
-            bias = _with_mask(bias, mask, q)
-            # The CPU kernel gives 0 for a row without keys, though not the right LSE. The others promise nothing.
-            if rules.want_lse or not q.is_cpu:
+            bias = _with_mask(bias, mask, q, self._fused.lenient)
+            if rules.want_lse or not self._fused.lenient:
                 blind = bias.amax(-1, keepdim=True) == -torch.inf
                 bias = bias.masked_fill(blind, 0)
 
@@ -62,17 +61,17 @@ class FusedTiles:
     def _band(self, q: Tensor, kv_len: int, position: int) -> Tensor:
         key = (q.shape[2], kv_len, position)
         if self._last_band is None or self._last_band[0] != key:
+            self._last_band = None
             visible = visible_keys((self._rules.left, self._rules.right), q.shape[2], kv_len, q.device, position)
             self._last_band = key, torch.where(visible, q.new_zeros(()), -torch.inf)[None, None]
         return self._last_band[1]
 
 
-def _with_mask(bias: Tensor | None, mask: Tensor, q: Tensor) -> Tensor:
+def _with_mask(bias: Tensor | None, mask: Tensor, q: Tensor, lenient: bool) -> Tensor:
     if mask.dtype == torch.bool:
         bias = torch.where(mask, q.new_zeros(()) if bias is None else bias, -torch.inf)
     else:
-        # Only the CPU kernel reads a float32 bias beside 16-bit inputs; the others would misread it.
-        wide = q.is_cpu and q.element_size() == 2 and mask.dtype != q.dtype
+        wide = lenient and q.element_size() == 2 and mask.dtype != q.dtype
         mask = mask.to(torch.float32 if wide else q.dtype)
         bias = mask if bias is None else mask + bias
     return bias if bias.stride(3) == 1 else bias.clone(memory_format=torch.contiguous_format)

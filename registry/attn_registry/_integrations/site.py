@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from .._data.selection import Selection
 from .._data.spec import Spec
@@ -17,6 +20,9 @@ from .._run.plan import Plan, checked_metadata
 from .._run.sequences import Sequences
 from .._select.request import Request
 from ..toolkit import Call
+
+_serials = itertools.count()
+_live: weakref.WeakValueDictionary[str, Site] = weakref.WeakValueDictionary()
 
 
 class Kind(NamedTuple):
@@ -40,6 +46,8 @@ class Site:
         self._binders: dict[Kind, Binder] = {}
         self._metadata: Mapping[str, Any] = {}
         self._plans: dict[Binder, Plan] = {}
+        self._serial = str(next(_serials))
+        _live[self._serial] = self
 
     def binder(self, kind: Kind) -> Binder:
         if kind not in self._binders:
@@ -50,7 +58,11 @@ class Site:
         return self._binders[kind]
 
     def attend(self, kind: Kind, call: Call) -> Tensor:
-        binder = self.binder(kind)
+        if torch.compiler.is_compiling():
+            fixed = [guard_scalar(each) if isinstance(each, int | float) else each for each in kind]
+            binder = _binder_at_trace_time(self._serial, *fixed)
+        else:
+            binder = self.binder(kind)
         if self._metadata and binder not in self._plans:
             self._plans[binder] = Plan(binder, Sequences(), self._metadata, None)
         out = attend(binder, call, self._plans[binder] if self._metadata else None)
@@ -69,3 +81,9 @@ class Site:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._registry, self._request)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _binder_at_trace_time(site: str, *kind: Any) -> Binder:
+    """Run by the compiler, not traced. The graph is guarded on the arguments, which fix the result."""
+    return _live[site].binder(Kind(*kind))

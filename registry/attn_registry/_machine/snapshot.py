@@ -27,7 +27,7 @@ def load_snapshot(path: Path) -> tuple[Platform, ...]:
     try:
         data = json.loads(text := read_text(path, "snapshot"))
     except json.JSONDecodeError as error:
-        cause = f"is not JSON (line {error.lineno}: {error.msg})" if text.strip() else "is empty"
+        cause = f"is not JSON (line {error.lineno}: {error.msg.removesuffix(' at')})" if text.strip() else "is empty"
         raise AttentionError(f"The snapshot {path} {cause}. {_REMEDY}") from None
     except AttentionError:
         raise

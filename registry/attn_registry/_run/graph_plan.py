@@ -16,7 +16,7 @@ from .._data.text import listed
 from ..toolkit import Indices
 from .binding import Binder, Binding, Route
 from .plan import Plan, Step, capturing, extent_of, lay_out
-from .sequences import Ints, Sequences, Table, read_sequences
+from .sequences import Ints, Sequences, Table, check_page_ids, reached_pages, read_sequences
 
 
 @dataclass(frozen=True)
@@ -74,23 +74,27 @@ class GraphPlan(Plan):
         self._check_bounds(sequences)
         sequences = sequences.padded(self._bounds.batch_size, self._pad_q_len)
         new_metadata = self._metadata if metadata is None else metadata
-        fresh = {}
         # A replay runs no Python, so this is the last chance to check against the caches seen so far.
-        for (binding, page_size, cache_pages), route in self._routes.items():
-            if capturing(binding.device):
-                raise AttentionError("update() cannot be captured in a CUDA graph. Call it before each replay.")
-            sizes = [size for size in (cache_pages, num_pages and whole("num_pages", num_pages)) if size is not None]
-            pages = min(sizes, default=None)
-            if limits := route.exceeded(extent_of(sequences, page_size, pages)):
-                raise AttentionError(
-                    f"{route.name} {listed(limits, 'and')}, and a graph plan cannot change its backend. "
-                    "Run this step with an ordinary plan."
-                )
-            fresh[route, page_size] = self._lay_out(binding, route, sequences, new_metadata, page_size, pages)
+        stated = None if num_pages is None else whole("num_pages", num_pages, least=0)
+        sizes = [stated, self._num_pages, *(cache_pages for _, _, cache_pages in self._routes)]
+        pages = min((size for size in sizes if size is not None), default=None)
+        if not self._steps:
+            check_page_ids(reached_pages(self._binder.spec, sequences, self._binder.spec.page_size), pages)
+        fresh = [self._next(step, sequences, new_metadata, pages) for step in self._steps.values()]
 
         self._sequences, self._metadata = sequences, new_metadata
-        for key, step in self._steps.items():
-            _overwrite(step, fresh[key])
+        for step, following in zip(self._steps.values(), fresh, strict=True):
+            _overwrite(step, following)
+
+    def _next(self, step: Step, sequences: Sequences, metadata: object, num_pages: int | None) -> Step:
+        if capturing(step.binding.device):
+            raise AttentionError("update() cannot be captured in a CUDA graph. Call it before each replay.")
+        if limits := step.route.exceeded(extent_of(sequences, step.batch.page_size, num_pages)):
+            raise AttentionError(
+                f"{step.route.name} {listed(limits, 'and')}, and a graph plan cannot change its backend. "
+                "Run this step with an ordinary plan."
+            )
+        return self._lay_out(step.binding, step.route, sequences, metadata, step.batch.page_size, num_pages)
 
     def _check_bounds(self, sequences: Sequences) -> None:
         found = Bounds(len(sequences.kv_lens), max(sequences.kv_lens, default=0), sum(sequences.q_lens))
@@ -152,7 +156,7 @@ class GraphPlan(Plan):
 def _overwrite(step: Step, fresh: Step) -> None:
     step.storage.copy_(fresh.storage)
     step.batch = dataclasses.replace(fresh.batch, device=step.batch.device)
-    step.pages, step.checked_pages = fresh.pages, fresh.checked_pages
+    step.pages, step.highest_page = fresh.pages, fresh.highest_page
     if step.batch.fixed:
         step.route.kernel.update(step.state, step.batch)
     else:

@@ -24,6 +24,7 @@ from .sequences import IndexBuffer, Sequences, check_page_ids, reached_pages
 class Step:
     """A plan, prepared for one kernel and page size."""
 
+    binding: Binding
     route: Route
     batch: Batch
     state: Any
@@ -31,8 +32,7 @@ class Step:
     storage: Tensor
     #: The page table, with -1 wherever no query reaches.
     pages: Tensor
-    #: A cache size that the page ids are known to fit.
-    checked_pages: int | None
+    highest_page: int
 
 
 def capturing(device: torch.device) -> bool:
@@ -130,9 +130,8 @@ class Plan:
             self._check_capture(step)
         if step is None:
             step = self._steps[route, page_size] = self._prepare(binding, route, page_size, num_pages)
-        if step.checked_pages != num_pages:
+        if num_pages is not None and step.highest_page >= num_pages:
             check_page_ids(step.pages, num_pages)
-            step.checked_pages = num_pages
         return step
 
     def _route(self, binding: Binding, page_size: int | None, num_pages: int | None) -> Route:
@@ -174,7 +173,7 @@ def lay_out(
         fixed=False,
         metadata=checked_metadata(binding, route, metadata),
     )
-    return Step(route, batch, None, storage, pages, num_pages)
+    return Step(binding, route, batch, None, storage, pages, int(pages.max()) if pages.numel() else -1)
 
 
 def checked_metadata(binding: Binding, route: Route, metadata: object) -> Mapping[str, Any]:

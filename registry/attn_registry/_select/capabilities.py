@@ -26,7 +26,11 @@ def best_capability(
         unfit = unfit_hardware([option for each in for_form for option in each.hardware], platform)
         prefix = f"does not implement the {spec.form} form here: it "
         return None, [Rejection(each.code, prefix + each.message, each.hint) for each in unfit]
-    return min(((each, list(_gaps(each, spec, here))) for each in here), key=lambda pair: len(pair[1]))
+    # One for another cache type is further off than one for this type that lacks something.
+    return min(
+        ((each, list(_gaps(each, spec, here))) for each in here),
+        key=lambda pair: (any(gap.code == "kv_dtype" for gap in pair[1]), len(pair[1])),
+    )
 
 
 def _gaps(capability: Capability, spec: Spec, siblings: Collection[Capability]) -> Iterator[Rejection]:

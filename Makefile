@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: run test lint bench test-cuda-build
+
+run: $(VENV)/.base
+	$(BIN)/attn-registry list
+	$(BIN)/attn-registry explain --platform h100 --form decode --num-kv-heads 8 --kv-dtype fp8_e4m3
+	$(BIN)/python examples/tour.py
+
+test: lint
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python examples/generate.py --rounds 9
+
+# Needs no GPU, but installs a CUDA build of torch (5 GB), so it has its own environment.
+test-cuda-build: .venv-cuda/.dev
+	.venv-cuda/bin/python -m pytest tests/torch_sdpa tests/running $(ARGS)
+
+$(VENV)/.base: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+.venv-cuda/.dev: pyproject.toml
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/python -m pip install --quiet --no-compile torch==2.14.1 pytest hypothesis --editable .
+	touch $@

@@ -1,0 +1,117 @@
+import gc
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import attn_registry as ar
+from attn_registry import reference
+from imaginary import backend, registry, small
+from problems import assert_gradients_match, assert_matches
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch._dynamo.reset()
+
+
+def compiled(function, **options):
+    counter = CompileCounterWithBackend("aot_eager")
+    return torch.compile(function, backend=counter, **{"fullgraph": True} | options), counter
+
+
+class TwoLayers(torch.nn.Module):
+    def __init__(self, **request):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(ar.Attention(small(causal=True), **request) for _ in range(2))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x, x, x)
+        return x
+
+
+def test_a_model_is_one_graph_and_another_backend_gets_its_own():
+    made, x = registry(backend("seven")), torch.randn(2, 5, 2, 8)
+    for name in ("torch_sdpa", "seven", "torch_sdpa"):
+        model = TwoLayers(backend=name, registry=made)
+        ar.bind(model, "cpu")
+        out = compiled(model)[0](x)
+        assert torch.equal(out, model(x))
+        assert bool(out.eq(7).all()) is (name == "seven")
+
+
+@pytest.mark.parametrize("form", ["dense", "varlen", "prefill", "decode"])
+def test_a_dozen_lengths_make_at_most_three_graphs(form):
+    layer = ar.Attention(small(form=form, causal=True, window=(40, 0), needs="lse"))
+    run, counter = compiled(lambda *arguments: layer(*arguments, return_lse=True))
+    k, v = torch.randn(2, 40, 16, 2, 8)
+    for step, length in enumerate(range(10, 370, 30)):
+        q = torch.randn(step + 2 if form == "decode" else length, 2, 8)
+        pages = {"page_table": torch.randint(40, (len(q) if form == "decode" else 2, 40))}
+        if form == "dense":
+            arguments = (q[None], q[None] + 1, q[None] + 2)
+        elif form == "varlen":
+            arguments = (q, q + 1, q + 2, layer.plan(cu_seqlens_q=[0, 3, length], cu_seqlens_k=[0, 5, length]))
+        elif form == "prefill":
+            arguments = (q, k, v, layer.plan(**pages, kv_lens=[9, length], cu_seqlens_q=[0, 3, length]))
+        else:
+            arguments = (q, k, v, layer.plan(**pages, kv_lens=[length] * len(q)))
+        torch.testing.assert_close(run(*arguments), layer(*arguments, return_lse=True), atol=0, rtol=0)
+    assert counter.frame_count <= 3
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_gradients_of_every_input(compiler):
+    layer = ar.Attention(small(softcap=3, needs=("mask", "sinks", "lse", "bias_grad")), device="cpu")
+    leaves = [torch.randn(shape, requires_grad=True) for shape in [(2, 150, 2, 8)] * 3 + [(150, 150), (2,)]]
+    q, k, v, mask, sinks = leaves
+    run = torch.compile(
+        lambda: layer(q * 2, k, v, mask=mask, sinks=sinks, return_lse=True), backend=compiler, fullgraph=True
+    )
+    result, expected = run(), reference.attention(q * 2, k, v, mask=mask, sinks=sinks, softcap=3)
+    assert_matches(result, expected, q.dtype)
+    assert_gradients_match(result, expected, leaves, q.dtype)
+
+
+def test_backward_outlives_the_plan():
+    layer, q = ar.Attention(small(form="varlen"), device="cpu"), torch.randn(9, 2, 8, requires_grad=True)
+    out = compiled(layer)[0](q, q * 2, q * 3, layer.plan(cu_seqlens_q=[0, 4, 9], cu_seqlens_k=[0, 2, 9]))
+    gc.collect()
+    assert_gradients_match(out, reference.varlen_attention(q, q * 2, q * 3, [0, 4, 9], [0, 2, 9]), [q], q.dtype)
+
+
+def test_backward_drops_the_same_weights_and_two_calls_differ():
+    layer, q = ar.Attention(small(dropout=0.5), device="cpu"), torch.randn(1, 8, 2, 8)
+    v = torch.eye(8)[None, :, None].repeat(1, 1, 2, 1).requires_grad_()
+    first, second = compiled(lambda: (layer(q, q, v), layer(q, q, v)))[0]()
+    assert not torch.equal(first, second)
+    torch.testing.assert_close(torch.autograd.grad(first.sum(), v)[0][..., 0], first.sum(1).mT)
+
+
+def test_autocast_a_buffer_and_our_errors_work_inside_a_graph():
+    layer, q, buffer = ar.Attention(small()), torch.randn(1, 8, 2, 8), torch.empty(1, 8, 2, 8).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        compiled(layer)[0](q, q, q, out=buffer)
+        assert torch.equal(buffer, layer(q, q, q))
+    with pytest.raises(ar.AttentionError, match="k has dtype"):
+        compiled(layer)[0](q, q.half(), q)
+
+
+def test_fully_dynamic_shapes():
+    model, x = TwoLayers(), torch.randn(2, 5, 2, 8)
+    assert torch.equal(compiled(model, dynamic=True)[0](x), model(x))
+
+
+def test_export():
+    model, x = TwoLayers(device="cpu"), torch.randn(2, 5, 2, 8)
+    program = torch.export.export(model, (x,), dynamic_shapes=[{1: torch.export.Dim("length")}])
+    longer = torch.randn(2, 33, 2, 8)
+    assert torch.equal(program.module()(longer), model(longer))
+
+
+def test_a_one_off_call_breaks_the_graph_and_so_follows_use():
+    run, q = compiled(lambda x: ar.attention(x, x, x) + 1, fullgraph=False)[0], torch.randn(1, 8, 2, 8)
+    assert torch.equal(run(q), ar.attention(q, q, q) + 1)
+    with ar.use("seven", registry=registry(backend("seven"))):
+        assert run(q).eq(8).all()
