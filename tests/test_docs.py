@@ -28,10 +28,10 @@ def words(text):
 @pytest.mark.slow
 @pages_with("python")
 def test_python_blocks(page, tmp_path):
-    """A page is one program. A line that starts with '#>' is what it prints."""
+    """A page is one program. A line that starts with '# >' is what it prints."""
     program = "\n".join(blocks(page, "python"))
     (tmp_path / "page.py").write_text(program)
-    shown = " ".join(re.findall(r"^\s*#> ?(.*)", program, re.MULTILINE))
+    shown = " ".join(re.findall(r"^\s*# > ?(.*)", program, re.MULTILINE))
     assert words(run(sys.executable, "page.py", cwd=tmp_path)) == words(shown)
 
 
@@ -47,7 +47,7 @@ def test_console_blocks(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+    for target in re.findall(r"\]\((?!https?:)([\w./-]+)[#)]", page.read_text()):
         assert (page.parent / target).exists(), target
 
 
