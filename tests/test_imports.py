@@ -12,7 +12,18 @@ import attn_registry as ar
 ROOT = Path(__file__).parents[1]
 
 # Each part may import only those before it.
-LAYERS = ["_data", "_machine", "_registry", "_select", "toolkit", "reference", "_run", "_integrations", "_cli"]
+LAYERS = [
+    "_data",
+    "_machine",
+    "_registry",
+    "_select",
+    "toolkit",
+    "reference",
+    "_run",
+    "_integrations",
+    "testing",
+    "_cli",
+]
 
 PROGRAM = """
 import sys

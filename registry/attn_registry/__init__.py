@@ -6,7 +6,8 @@ Importing this package imports neither torch nor any kernel package. The names t
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from ._data.contract import Backend, Capability, Fact, Hardware, Option, Package, Rank, Setup, Variant
+from ._data.contract import CONTRACT_VERSION, Backend, Capability, Fact, Hardware, Option, Package, Rank, Setup, Variant
+from ._data.deny import Deny
 from ._data.errors import AttentionError, AttentionWarning, PluginError, UnknownBackendError
 from ._data.findings import CallLimit, Extent, Note, Rejection
 from ._data.platform import Platform
@@ -65,6 +66,7 @@ else:
 
 
 __all__ = [
+    "CONTRACT_VERSION",
     "Attention",
     "AttentionBackendEnum",
     "AttentionError",
@@ -74,6 +76,7 @@ __all__ = [
     "CacheLayout",
     "CallLimit",
     "Capability",
+    "Deny",
     "Extent",
     "Fact",
     "GraphPlan",

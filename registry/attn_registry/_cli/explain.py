@@ -12,7 +12,7 @@ from .._machine.named import NAMED_PLATFORMS
 from .._machine.resolve import resolve_platforms
 from .._select.select import select
 from .listing import PLATFORM_HELP
-from .output import platform_rows, print_json, print_table
+from .output import Outcome, platform_rows, print_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,18 +42,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     request("--default", metavar="REQUEST", help="the model's suggestion")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> Outcome:
     values = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Spec)}
     values["needs"] = [need for needs in arguments.needs for need in needs]
     spec = Spec(**values)
     verdicts = [_verdict(spec, platform, arguments) for platform in _platforms(arguments.platform)]
-    if arguments.json:
-        print_json([verdict.to_dict() for verdict in verdicts])
-    elif len(verdicts) == 1:
-        _print_one(verdicts[0])
-    else:
-        _print_several(verdicts)
-    return 0 if all(isinstance(verdict, Selection) for verdict in verdicts) else 1
+    return Outcome(
+        [verdict.to_dict() for verdict in verdicts],
+        lambda: _print_one(verdicts[0]) if len(verdicts) == 1 else _print_several(verdicts),
+        ok=all(isinstance(verdict, Selection) for verdict in verdicts),
+    )
 
 
 def _platforms(text: str | None) -> tuple[Platform, ...]:

@@ -8,7 +8,7 @@ from .._machine.named import NAMED_PLATFORMS
 from .._machine.resolve import resolve_platforms
 from .._select.listing import BackendStatus, list_backends
 from .._select.scope import registry_in_force
-from .output import platform_rows, print_json, print_table
+from .output import Outcome, platform_rows, print_table
 
 PLATFORM_HELP = f"a snapshot file, a device such as cuda:1, or one of: {', '.join(NAMED_PLATFORMS)}"
 
@@ -19,33 +19,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--platform", help=f"{PLATFORM_HELP} (default: this machine)")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> Outcome:
     platforms = resolve_platforms(arguments.platform)
-    backends = list_backends(platforms)
-    failures = registry_in_force(None).plugin_errors
-    assumed = [_ASSUMED] if platforms[0].source == "named" else []
-    if arguments.json:
-        print_json(
-            {
-                "platform": platform_name(platforms),
-                "backends": [backend.to_dict() for backend in backends],
-                "plugin_errors": [failure.to_dict() for failure in failures],
-                "devices": [platform.to_dict() for platform in platforms],
-                "notes": [
-                    *dict.fromkeys(each for platform in platforms for each in platform.remarks),
-                    *assumed,
-                ],
-            }
-        )
-        return 0
+    backends, catalog = list_backends(platforms), registry_in_force(None)._catalog()
+    notes = [*([_ASSUMED] if platforms[0].source == "named" else []), *catalog.blocked]
 
-    print_table([*platform_rows(platforms), *(("Note", each) for each in assumed)])
-    print()
-    print_table((row for backend in backends for row in _rows(backend)), ("Backend", "Status", "Details"))
-    if failures:
+    def show() -> None:
+        print_table([*platform_rows(platforms), *(("Note", each) for each in notes)])
         print()
-        print_table(("Error", str(failure)) for failure in failures)
-    return 0
+        print_table((row for backend in backends for row in _rows(backend)), ("Backend", "Status", "Details"))
+        if catalog.failures:
+            print()
+            print_table(("Error", str(failure)) for failure in catalog.failures)
+
+    content = {
+        "platform": platform_name(platforms),
+        "backends": [backend.to_dict() for backend in backends],
+        "plugin_errors": [failure.to_dict() for failure in catalog.failures],
+        "devices": [platform.to_dict() for platform in platforms],
+        "notes": [*dict.fromkeys(each for platform in platforms for each in platform.remarks), *notes],
+    }
+    return Outcome(content, show)
 
 
 def _rows(backend: BackendStatus, indent: str = "") -> Iterator[tuple[str, str, str]]:

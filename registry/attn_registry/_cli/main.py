@@ -1,17 +1,20 @@
 """Parses the command line and runs one command."""
 
 import argparse
+import contextlib
+import json
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from .. import __version__
 from .._data.errors import AttentionError
-from . import explain, listing, snapshot
-from .output import printable
+from . import explain, listing, snapshot, verify
+from .output import Outcome, printable
 
-WRONG_USE = 2
+NEGATIVE_VERDICT, WRONG_USE = 1, 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"attn-registry {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, command in {"list": listing, "explain": explain, "snapshot": snapshot}.items():
+    for name, command in {"list": listing, "explain": explain, "snapshot": snapshot, "verify": verify}.items():
         own = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         own.add_argument("--json", action="store_true", help="print JSON alone on standard output")
         own.set_defaults(run=command.run)
@@ -34,15 +37,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     quiet = logging.NullHandler()
     logging.getLogger("attn_registry").addHandler(quiet)
     try:
-        status: int = arguments.run(arguments)
+        # Plugins may print, and standard output is for the answer alone.
+        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.showwarning = _show_warning  # type: ignore[assignment]
+            outcome: Outcome = arguments.run(arguments)
+        print(json.dumps(outcome.json, indent=2)) if arguments.json else outcome.show()
         sys.stdout.flush()
     except AttentionError as error:
         print(f"attn-registry: {printable(str(error))}", file=sys.stderr)
         return WRONG_USE
+    except KeyboardInterrupt:
+        return 130
     except BrokenPipeError:
         # The reader has left, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     finally:
         logging.getLogger("attn_registry").removeHandler(quiet)
-    return status
+    return 0 if outcome.ok else NEGATIVE_VERDICT
+
+
+def _show_warning(message: Warning | str, *where: object) -> None:
+    print(f"attn-registry: warning: {printable(str(message))}", file=sys.stderr)

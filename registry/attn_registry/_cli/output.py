@@ -1,16 +1,27 @@
 """JSON for programs, and tables for people. Whatever comes from users or plugins stays plain text."""
 
-import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from .._data.platform import Platform
 
-_STYLES = {"available": "green", "broken": "red", "missing": "yellow", "unsupported": "dim"}
+_STYLES = {
+    "available": "green",
+    "broken": "red",
+    "missing": "yellow",
+    "unsupported": "dim",
+    "passed": "green",
+    "failed": "red",
+}
 
 
-def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
+class Outcome(NamedTuple):
+    """What a command found, apart from how it is printed."""
+
+    json: object
+    show: Callable[[], None]
+    ok: bool = True
 
 
 def printable(text: str) -> str:

@@ -7,11 +7,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from .deny import Deny
 from .errors import AttentionError, PluginError
 from .findings import CallLimit, Note, Rejection
 from .frozen import FrozenMap, set_fields
 from .platform import KINDS, Platform
-from .spec import DTYPES, FEATURES, FORMS, FP8_DTYPES, Spec, dtype_name, whole
+from .spec import DTYPES, FEATURES, FORMS, FP8_DTYPES, Spec, dtype_name, finite, whole
 from .text import fold, one_of
 from .versions import check_range
 
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
     from ..toolkit import Kernel
 
 AUTO = "auto"
+
+#: Raised when kernels can be asked for something new. Plugins for an older version keep working without it.
+CONTRACT_VERSION = 1
+#: The features that version 1 has no way to pass to a kernel.
+FEATURE_SINCE = {"multi_item": 2}
 
 #: How a cache lies in memory, whatever the shape of its view. N: tokens of a page, H: heads, D: head size.
 #: "stacked" is one allocation that holds each page's K and then its V.
@@ -75,6 +81,8 @@ class Package:
     install: str | Callable[[Platform], str] | None = None
 
     def __post_init__(self) -> None:
+        if not all(isinstance(each, str) and each for each in (self.distribution, self.checked, self.module or "-")):
+            raise PluginError(f"A Package's distribution, checked version and module must be strings: {self!r}.")
         check_range(self.versions)
 
 
@@ -91,6 +99,10 @@ class Fact:
     #: The value on named platforms.
     assumed: str | None = None
 
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and callable(self.read) and isinstance(self.assumed, str | None)):
+            raise PluginError(f"A Fact takes a name, a function and a string: {self!r}.")
+
 
 @dataclass(frozen=True)
 class Option:
@@ -101,6 +113,12 @@ class Option:
     convert: Callable[[Any], Any] | None = None
     default: Any = None
     required: bool = False
+    #: A valid value for a required one. `verify` and `warmup` use it.
+    example: Any = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not (self.convert is None or callable(self.convert)):
+            raise PluginError(f"An Option takes a name and then a function, not {self.name!r} and {self.convert!r}.")
 
 
 @dataclass(frozen=True)
@@ -109,6 +127,10 @@ class Rank:
 
     value: int
     why: str = ""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.value, int):
+            raise PluginError(f"A rank must be a whole number, not {self.value!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,6 +171,9 @@ class Capability:
             kv_dtypes=names("kv_dtype", self.kv_dtypes, FP8_DTYPES),
             cache_orders=names("cache order", self.cache_orders, CACHE_ORDERS),
         )
+        for what in ("preferred_page_size", "max_cache_elements"):
+            if getattr(self, what) is not None:
+                whole(what, getattr(self, what))
         if not self.forms or not self.dtypes:
             raise PluginError("A Capability needs at least one form and one dtype.")
 
@@ -168,6 +193,8 @@ class Variant:
     facts: Collection[Fact] = ()
     #: Rejections that hold for every spec. Codes that start with "missing" or "broken" set that status.
     requires: Callable[[Platform], Iterable[Rejection]] | None = None
+    #: Known upstream faults.
+    deny: Collection[Deny] = ()
     #: The first one that fits the spec applies.
     capabilities: Collection[Capability] = ()
     #: The limits that data cannot say. Called once a capability covers the form; must be pure.
@@ -191,6 +218,7 @@ class Variant:
             hardware=_hardware(self.hardware),
             packages=_many("packages", self.packages, Package),
             facts=_many("facts", self.facts, Fact),
+            deny=_many("deny", self.deny, Deny),
             capabilities=_many("capabilities", self.capabilities, Capability),
         )
         for what, kinds in {"requires": (), "limits": (), "rank": (int, Rank), "build": (str,)}.items():
@@ -207,11 +235,15 @@ class Backend(Variant):
     """A backend's declaration. It has the fields of a `Variant`, and these."""
 
     summary: str = ""
+    #: The version of the contract that it is written for. Write the number, not the constant.
+    contract: int = 1
     variants: Collection[Variant] = ()
     #: Its results differ from exact attention by more than rounding, so it is never chosen unasked.
     approximate: bool = False
     #: It skips keys by position: approximate, and of no use in cross-attention.
     sparse: bool = False
+    #: How far an approximate backend may be from the reference. Without it, `verify` checks all but numbers.
+    tolerance: float | None = None
     options: Collection[Option] = ()
     #: The per-step facts that it takes through `plan(metadata=...)`.
     metadata: Collection[Option] = ()
@@ -225,6 +257,15 @@ class Backend(Variant):
             options=_many("options", self.options, Option),
             metadata=_many("metadata", self.metadata, Option),
         )
+        if whole("contract", self.contract) > CONTRACT_VERSION:
+            raise PluginError(
+                f"it is written for contract {self.contract}, and this release has {CONTRACT_VERSION}. "
+                "Upgrade attn-registry."
+            )
+        if not isinstance(self.summary, str):
+            raise PluginError(f"summary must be a string, not {self.summary!r}.")
+        if self.tolerance is not None and not (self.approximate and finite("tolerance", self.tolerance) > 0):
+            raise PluginError("only an approximate backend has a tolerance of its own, which is above 0.")
         for part in self.variants or [self]:
             for what in ("hardware", "capabilities", "build"):
                 if not (getattr(part, what) or getattr(self, what)):
@@ -254,6 +295,8 @@ def _many(what: str, values: Any, kind: type | tuple[type, ...]) -> tuple[Any, .
 
 
 def _sizes(what: str, sizes: object) -> Collection[int] | None:
+    if isinstance(sizes, Collection) and not sizes:
+        raise PluginError(f"{what} is empty. To accept any, pass None.")
     if sizes is None or isinstance(sizes, range):
         return sizes
     return tuple(sorted(whole(f"Each of {what}", size) for size in _many(what, sizes, object)))

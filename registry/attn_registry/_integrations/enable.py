@@ -13,7 +13,8 @@ from .._data.selection import Selection
 from .._registry.registry import Registry
 from .._select.parsing import ComponentsLike, OptionsLike, RequestLike
 from .._select.request import capture_request
-from .._select.scope import Settings, current_scope, entered, registry_in_force
+from .._select.scope import current_scope, entered, registry_in_force
+from .._select.settings import Settings
 from .site import Site
 
 
@@ -57,6 +58,7 @@ def enable(
     backend_options: OptionsLike = None,
     *,
     registry: Registry | None = None,
+    verify: bool | None = None,
 ) -> Handle:
     """Run a Llama-style Transformers model through the registry. Other models are not touched."""
     if "transformers" not in sys.modules or not isinstance(model, sys.modules["transformers"].PreTrainedModel):
@@ -68,7 +70,7 @@ def enable(
 
     registry = registry_in_force(registry)
     catalog = registry._catalog()
-    settings = Settings.parse(catalog, "enable", backend, components, backend_options)
+    settings = Settings.parse(catalog, "enable", backend, components, backend_options, verify)
     with entered(settings=(settings, *current_scope().settings)):
         site = Site(registry, capture_request(catalog))
     if unreached := settings.unreached():

@@ -14,10 +14,11 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from .._data.selection import Selection
 from .._data.spec import Spec
 from .._registry.registry import Registry
-from .._run.binding import Binder, binder_for
+from .._run.binder import Binder, binder_for
 from .._run.call import attend
-from .._run.plan import Plan, checked_metadata
+from .._run.plan import Plan
 from .._run.sequences import Sequences
+from .._run.step import checked_metadata
 from .._select.request import Request
 from ..toolkit import Call
 
@@ -72,7 +73,7 @@ class Site:
     def set_metadata(self, metadata: Mapping[str, Any]) -> None:
         for binder in self._binders.values():
             for binding in binder.bindings():
-                checked_metadata(binding, binding.routes[0], metadata)
+                checked_metadata(binding.routes[0], metadata)
         self._metadata, self._plans = metadata, {}
 
     def selections(self) -> list[Selection]:

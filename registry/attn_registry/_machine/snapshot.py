@@ -17,9 +17,9 @@ VERSION = 1
 _REMEDY = "Write it again with 'attn-registry snapshot' on the machine that it describes."
 
 
-def dump_snapshot(platforms: Sequence[Platform]) -> str:
+def snapshot_of(platforms: Sequence[Platform]) -> dict[str, Any]:
     devices = [{key: value for key, value in each.to_dict().items() if key != "source"} for each in platforms]
-    return json.dumps({"format": FORMAT, "version": VERSION, "devices": devices}, indent=2) + "\n"
+    return {"format": FORMAT, "version": VERSION, "devices": devices}
 
 
 def load_snapshot(path: Path) -> tuple[Platform, ...]:

@@ -1,6 +1,5 @@
 """The registered backends at one moment: their names, their candidates, and what is cached about them."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -12,8 +11,6 @@ from .._data.errors import AttentionError, UnknownBackendError
 from .._data.frozen import Memo
 from .._data.text import did_you_mean, fold, listed
 from .plugins import PluginFailure
-
-_serials = itertools.count()
 
 
 class Target(NamedTuple):
@@ -54,10 +51,9 @@ class Candidate:
 class Catalog:
     """Never changes. A registration makes a new one, so no cache outlives the backends that filled it."""
 
-    def __init__(self, backends: Iterable[Backend], failures: Sequence[PluginFailure] = ()) -> None:
-        self.serial = next(_serials)
+    def __init__(self, backends: Iterable[Backend], failures: Sequence[PluginFailure], blocked: Sequence[str]) -> None:
         self.backends = {backend.name: backend for backend in sorted(backends, key=lambda each: each.name)}
-        self.failures = tuple(failures)
+        self.failures, self.blocked = tuple(failures), tuple(blocked)
         self.candidates = tuple(
             Candidate(backend, variant) for backend in self.backends.values() for variant in backend.variants or (None,)
         )
@@ -68,6 +64,11 @@ class Catalog:
             for part in (backend, *backend.variants)
             for name in (part.name, *part.aliases)
         }
+
+    @property
+    def absences(self) -> list[str]:
+        """Why a backend that the user expects may not be here."""
+        return [*self.blocked, *map(str, self.failures)]
 
     def find(self, name: str) -> Target | None:
         return self._targets.get(fold(name))
@@ -86,7 +87,7 @@ class Catalog:
         if engines := other_engines(name):
             message += f" That name exists in {listed(engines, 'and')}, but no plugin here provides it."
         message += did_you_mean(name, [*self._targets, *options])
-        raise UnknownBackendError(" ".join([message, *map(str, self.failures)]))
+        raise UnknownBackendError(" ".join([message, *self.absences]))
 
 
 def other_engines(name: str) -> list[str]:

@@ -1,8 +1,10 @@
 """Loading plugins one by one, so that a failure is data and leaves nothing behind."""
 
 import importlib.metadata
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 import pluggy
 
@@ -10,6 +12,8 @@ from .._data.contract import Backend
 from .._data.errors import PluginError
 from .._data.text import describe_error, did_you_mean, fold
 from . import hooks
+
+BLOCK_VARIABLE = "ATTN_REGISTRY_BLOCK"
 
 _OUR_DISTRIBUTION = "attn_registry"
 
@@ -26,6 +30,9 @@ class Plugin:
         """Every name and alias that it claims."""
         parts = [part for backend in self.backends for part in (backend, *backend.variants)]
         return [name for part in parts for name in dict.fromkeys((part.name, *part.aliases))]
+
+    def without(self, names: Collection[str]) -> "Plugin":
+        return Plugin(self.name, self.distribution, tuple(each for each in self.backends if each.name not in names))
 
     def __str__(self) -> str:
         origin = f"of distribution '{self.distribution}'" if self.distribution else "registered from code"
@@ -82,20 +89,41 @@ def _call_hook(source: object) -> tuple[Backend, ...]:
     return backends
 
 
-def load_installed() -> tuple[list[Plugin], list[PluginFailure]]:
+class Installed(NamedTuple):
+    plugins: Sequence[Plugin] = ()
+    failures: Sequence[PluginFailure] = ()
+    #: A sentence for each name in the blocking variable.
+    blocked: Sequence[str] = ()
+
+
+def load_installed() -> Installed:
     plugins, failures = [], []
+    unwanted = {fold(name) for name in os.environ.get(BLOCK_VARIABLE, "").replace(",", " ").split()}
+    seen: set[str] = set()
     for entry in importlib.metadata.entry_points(group=hooks.GROUP):
         distribution = entry.dist.name if entry.dist else None
+        seen |= (own := {fold(entry.name), fold(distribution or "")})
+        if own & unwanted:
+            continue
         try:
-            plugins.append(read_plugin(entry.load(), entry.name, distribution))
+            plugin = read_plugin(entry.load(), entry.name, distribution)
         except KeyboardInterrupt:
             raise
         except BaseException as error:
             failures.append(PluginFailure(entry.name, distribution, describe_error(error)))
+            continue
+        seen |= (own := {backend.name for backend in plugin.backends})
+        plugins.append(plugin.without(own & unwanted))
 
+    blocked = [
+        f"'{name}' is blocked by {BLOCK_VARIABLE}."
+        if name in seen
+        else f"{BLOCK_VARIABLE} names '{name}', which is not installed.{did_you_mean(name, seen)}"
+        for name in sorted(unwanted)
+    ]
     refused = _clashes(plugins)
     failures += [PluginFailure(plugin.name, plugin.distribution, why) for plugin, why in refused.items()]
-    return [plugin for plugin in plugins if plugin not in refused], sorted(failures, key=str)
+    return Installed([plugin for plugin in plugins if plugin not in refused], sorted(failures, key=str), blocked)
 
 
 def clash_message(name: str, claimants: Sequence[Plugin]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from .._data.contract import Backend
 from .._data.errors import AttentionError, PluginError
 from .catalog import Catalog
-from .plugins import Plugin, PluginFailure, clash_message, load_installed, read_plugin
+from .plugins import Installed, Plugin, PluginFailure, clash_message, load_installed, read_plugin
 
 
 class Registry:
@@ -17,7 +17,7 @@ class Registry:
 
     def __init__(self, *, installed: bool = True) -> None:
         self._lock = threading.Lock()
-        self._installed: tuple[list[Plugin], list[PluginFailure]] | None = None if installed else ([], [])
+        self._installed: Installed | None = None if installed else Installed()
         self._loading = threading.local()
         self._plugins: list[Plugin] = []
         self._current: Catalog | None = None
@@ -41,11 +41,7 @@ class Registry:
         """Remove a backend. Layers that are bound to it keep it."""
         gone = self._catalog().target(name).backend
         with self._lock:
-            self._plugins = [
-                Plugin(plugin.name, plugin.distribution, kept)
-                for plugin in self._plugins
-                if (kept := tuple(backend for backend in plugin.backends if backend.name != gone))
-            ]
+            self._plugins = [kept for plugin in self._plugins if (kept := plugin.without([gone])).backends]
             self._current = None
 
     @property
@@ -68,14 +64,14 @@ class Registry:
     def _catalog(self) -> Catalog:
         if (current := self._current) is not None:
             return current
-        failures = self._load()
+        installed = self._load()
         with self._lock:
             if self._current is None:
                 backends = [backend for plugin in self._plugins for backend in plugin.backends]
-                self._current = Catalog(backends, failures)
+                self._current = Catalog(backends, installed.failures, installed.blocked)
             return self._current
 
-    def _load(self) -> list[PluginFailure]:
+    def _load(self) -> Installed:
         if self._installed is None:
             if getattr(self._loading, "active", False):
                 raise PluginError(
@@ -90,8 +86,8 @@ class Registry:
                 self._loading.active = False
             with self._lock:
                 if self._installed is None:
-                    self._plugins, self._installed = list(installed[0]), installed
-        return self._installed[1]
+                    self._plugins, self._installed = list(installed.plugins), installed
+        return self._installed
 
     def __deepcopy__(self, memo: object) -> Registry:
         return self

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..toolkit import Call
-from .binding import Binder
+from .binder import Binder
 from .checks import check_call, check_out
 from .compiled import empty_result, traced
 from .dispatch import dispatch

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._data.errors import AttentionError
 from ..toolkit import Call, Result
-from .binding import Binder
+from .binder import Binder
 from .dispatch import dispatch
 from .plan import Plan
 

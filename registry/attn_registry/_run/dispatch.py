@@ -5,7 +5,8 @@ import torch
 from .._data.errors import AttentionError
 from .._data.findings import Extent
 from ..toolkit import Call, Result, without_keys
-from .binding import Binder, Binding, Route
+from .binder import Binder
+from .binding import Binding, Route
 from .checks import check_cache_order, check_call
 from .graph_plan import GraphPlan
 from .plan import Plan, capturing

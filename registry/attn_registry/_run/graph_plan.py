@@ -14,9 +14,11 @@ from .._data.errors import AttentionError
 from .._data.spec import whole
 from .._data.text import listed
 from ..toolkit import Indices
-from .binding import Binder, Binding, Route
-from .plan import Plan, Step, capturing, extent_of, lay_out
+from .binder import Binder
+from .binding import Binding, Route
+from .plan import Plan, capturing
 from .sequences import Ints, Sequences, Table, check_page_ids, reached_pages, read_sequences
+from .step import Step, extent_of, lay_out
 
 
 @dataclass(frozen=True)
@@ -87,14 +89,14 @@ class GraphPlan(Plan):
             _overwrite(step, following)
 
     def _next(self, step: Step, sequences: Sequences, metadata: object, num_pages: int | None) -> Step:
-        if capturing(step.binding.device):
+        if capturing(step.route.device):
             raise AttentionError("update() cannot be captured in a CUDA graph. Call it before each replay.")
         if limits := step.route.exceeded(extent_of(sequences, step.batch.page_size, num_pages)):
             raise AttentionError(
                 f"{step.route.name} {listed(limits, 'and')}, and a graph plan cannot change its backend. "
                 "Run this step with an ordinary plan."
             )
-        return self._lay_out(step.binding, step.route, sequences, metadata, step.batch.page_size, num_pages)
+        return self._lay_out(step.chosen, step.route, sequences, metadata, step.batch.page_size, num_pages)
 
     def _check_bounds(self, sequences: Sequences) -> None:
         found = Bounds(len(sequences.kv_lens), max(sequences.kv_lens, default=0), sum(sequences.q_lens))
@@ -130,13 +132,13 @@ class GraphPlan(Plan):
     def _prepare(self, binding: Binding, route: Route, page_size: int | None, num_pages: int | None) -> Step:
         # Buffers made under inference_mode could not be updated outside it.
         with torch.inference_mode(False), torch.no_grad():
-            step = self._lay_out(binding, route, self._sequences, self._metadata, page_size, num_pages)
+            step = self._lay_out(binding.routes[0], route, self._sequences, self._metadata, page_size, num_pages)
             step.state = route.kernel.plan(step.batch)
         return step
 
     def _lay_out(
         self,
-        binding: Binding,
+        chosen: Route,
         route: Route,
         sequences: Sequences,
         metadata: object,
@@ -145,7 +147,7 @@ class GraphPlan(Plan):
     ) -> Step:
         bounds = self._bounds
         width = -(-bounds.max_kv_len // page_size) if page_size else 0
-        step = lay_out(binding, route, sequences, metadata, page_size, num_pages, width)
+        step = lay_out(chosen, route, sequences, metadata, page_size, num_pages, width)
         # Where nothing can be captured, any backend can follow a graph plan by planning each step anew.
         if not route.lacks("cuda_graph"):
             max_q_len = self._pad_q_len or bounds.max_tokens

@@ -17,14 +17,15 @@ from .._select.request import capture_request
 from .._select.scope import registry_in_force
 from .._select.walk import Decision
 from ..toolkit import Call
-from .binding import Binding, binder_for
+from .binder import binder_for
+from .binding import Binding
 from .call import attend
 from .checks import check_ranks
 from .dtypes import QUERY_DTYPES, TORCH_DTYPES
 from .graph_plan import Bounds, GraphPlan
 from .plan import Plan
 from .sequences import Ints, Table, read_sequences
-from .warmup import warm_up
+from .trial import warm_up
 
 DeviceLike = torch.device | str | int
 
@@ -33,7 +34,8 @@ class Attention(nn.Module):
     """One attention layer. It has no parameters, and takes the options of `select`.
 
     It captures its request when built. It selects at once if given `device`, else at `bind` or its first
-    call, and again only for another device or dtype.
+    call, and again only for another device or dtype. With `verify`, a backend is chosen only once one small
+    call through it has matched the reference.
     """
 
     def __init__(
@@ -48,10 +50,12 @@ class Attention(nn.Module):
         default: RequestLike = None,
         backend_options: OptionsLike = None,
         registry: Registry | None = None,
+        verify: bool | None = None,
     ) -> None:
         super().__init__()
         registry = registry_in_force(registry)
-        request = capture_request(registry._catalog(), backend, component, role, allowed, default, backend_options)
+        catalog = registry._catalog()
+        request = capture_request(catalog, backend, component, role, allowed, default, backend_options, verify)
         self._binder = binder_for(registry, require_spec(spec), request)
         self._device: torch.device | None = None
         self._dtype = TORCH_DTYPES[spec.dtype]
@@ -146,9 +150,10 @@ class Attention(nn.Module):
         self._prepared(plan)
         return plan
 
-    def warmup(self, *, metadata: Mapping[str, Any] | None = None) -> None:
+    def warmup(self) -> None:
         """Run the kernels once on a small input, so that they compile and allocate now and not on a request."""
-        warm_up(self._binding(), metadata)
+        for route in self._binding().routes:
+            warm_up(route)
 
     def extra_repr(self) -> str:
         binding = self._binder.bound(self._device, self._dtype)

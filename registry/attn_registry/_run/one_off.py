@@ -10,11 +10,12 @@ from torch import Tensor
 from .._data.errors import AttentionError
 from .._data.frozen import freeze
 from .._data.spec import FP8_DTYPES, Spec
+from .._select.config import environment
 from .._select.parsing import RequestLike
 from .._select.request import capture_request
-from .._select.scope import current_scope, environment
+from .._select.scope import current_scope
 from ..toolkit import Call
-from .binding import Binder, binder_for
+from .binder import Binder, binder_for
 from .call import attend
 from .checks import check_query_dtype, check_ranks
 from .dtypes import TORCH_DTYPES

@@ -5,34 +5,16 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from .._data.errors import AttentionError
-from .._data.findings import Extent
-from .._data.text import listed
-from .._select.parsing import check_options, with_defaults
-from ..toolkit import Batch
-from .binding import Binder, Binding, Route
-from .sequences import IndexBuffer, Sequences, check_page_ids, reached_pages
-
-
-@dataclass
-class Step:
-    """A plan, prepared for one kernel and page size."""
-
-    binding: Binding
-    route: Route
-    batch: Batch
-    state: Any
-    #: What `batch.device` views.
-    storage: Tensor
-    #: The page table, with -1 wherever no query reaches.
-    pages: Tensor
-    highest_page: int
+from .binder import Binder
+from .binding import Binding, Route
+from .sequences import Sequences, check_page_ids, reached_pages
+from .step import Step, checked_metadata, extent_of, lay_out
 
 
 def capturing(device: torch.device) -> bool:
@@ -85,7 +67,7 @@ class Plan:
         else:
             check_page_ids(reached_pages(spec, self._sequences, spec.page_size), self._num_pages)
             if binding is not None:
-                checked_metadata(binding, binding.routes[0], self._metadata)
+                checked_metadata(binding.routes[0], self._metadata)
 
     def _check_owner(self, binder: Binder, binding: Binding, dtype: torch.dtype) -> None:
         if self._binder.spec != binder.spec:
@@ -138,54 +120,6 @@ class Plan:
         return binding.route(extent_of(self._sequences, page_size, num_pages))
 
     def _prepare(self, binding: Binding, route: Route, page_size: int | None, num_pages: int | None) -> Step:
-        step = lay_out(binding, route, self._sequences, self._metadata, page_size, num_pages)
+        step = lay_out(binding.routes[0], route, self._sequences, self._metadata, page_size, num_pages)
         step.state = route.kernel.plan(step.batch)
         return step
-
-
-def extent_of(sequences: Sequences, page_size: int | None, num_pages: int | None) -> Extent:
-    return Extent(q_lens=sequences.q_lens, kv_lens=sequences.kv_lens, page_size=page_size, num_pages=num_pages)
-
-
-def lay_out(
-    binding: Binding,
-    route: Route,
-    sequences: Sequences,
-    metadata: object,
-    page_size: int | None,
-    num_pages: int | None,
-    width: int | None = None,
-) -> Step:
-    """A checked step with its indices on the device, which the kernel has yet to plan."""
-    pages = reached_pages(binding.selection.spec, sequences, page_size, width)
-    check_page_ids(pages, num_pages)
-    buffer = IndexBuffer(sequences, pages)
-    # CUDA stages a copy from ordinary memory before it returns, so the host buffer may go at once.
-    storage = buffer.values.to(binding.device, non_blocking=binding.device.type == "cuda", copy=True)
-    batch = Batch(
-        q_lens=sequences.q_lens,
-        kv_lens=sequences.kv_lens,
-        max_q_len=max(sequences.q_lens, default=0),
-        max_kv_len=max(sequences.kv_lens, default=0),
-        page_size=page_size,
-        host=buffer.views(buffer.values),
-        device=buffer.views(storage),
-        fixed=False,
-        metadata=checked_metadata(binding, route, metadata),
-    )
-    return Step(binding, route, batch, None, storage, pages, int(pages.max()) if pages.numel() else -1)
-
-
-def checked_metadata(binding: Binding, route: Route, metadata: object) -> Mapping[str, Any]:
-    backend = route.pick.candidate.backend
-    if route is not binding.routes[0] and isinstance(metadata, Mapping):
-        # The runner wrote it for the chosen backend. One that stands in for a call gets what it knows.
-        checked_metadata(binding, binding.routes[0], metadata)
-        metadata = {entry.name: metadata[entry.name] for entry in backend.metadata if entry.name in metadata}
-    values = check_options(backend.metadata, metadata, "metadata", backend.name)
-    if missing := [entry.name for entry in backend.metadata if entry.required and entry.name not in values]:
-        raise AttentionError(
-            f"{backend.name} needs the metadata {listed(missing, 'and')} at each step. "
-            "Pass a plan made with attn.plan(metadata={...})."
-        )
-    return with_defaults(backend.metadata, values)

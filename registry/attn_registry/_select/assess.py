@@ -10,7 +10,8 @@ from .._data.platform import Platform
 from .._data.spec import Spec
 from .._data.text import listed
 from .._registry.catalog import Candidate
-from .capabilities import best_capability, caveats
+from .capabilities import best_capability, caveats, newer_than_contract
+from .denials import Rules, denials
 from .parsing import with_defaults
 from .request import Request
 from .requirements import as_seen_by, ask, declaration_fault, unmet_requirements
@@ -27,6 +28,8 @@ class Assessment:
     rank: Rank
     #: Why it runs only when the user names it.
     opt_in: Rejection | None
+    #: The operator's rules that it was judged under.
+    deny: Rules
 
 
 def assess(candidate: Candidate, spec: Spec, platforms: Sequence[Platform], request: Request) -> Assessment:
@@ -49,7 +52,9 @@ def assess(candidate: Candidate, spec: Spec, platforms: Sequence[Platform], requ
 def reassess(earlier: Assessment, spec: Spec) -> Assessment:
     """The same candidate, platform and options, for another spec."""
     candidate, setup = earlier.candidate, earlier.setup
-    return _assess_on(candidate, spec, setup.platform, Request(options={candidate.name: setup.options}))
+    return _assess_on(
+        candidate, spec, setup.platform, Request(options={candidate.name: setup.options}, deny=earlier.deny)
+    )
 
 
 def merge_rejections(platforms: Sequence[Platform], found: Sequence[Sequence[Rejection]]) -> list[Rejection]:
@@ -82,7 +87,8 @@ def _assess_on(candidate: Candidate, spec: Spec, platform: Platform, request: Re
         if option.required and option.name not in given
     ]
     capability, gaps = best_capability(candidate.declared("capabilities"), spec, platform)
-    found: list[Rejection | Note | CallLimit] = [*unmet, *gaps]
+    gaps = gaps or list(newer_than_contract(backend.contract, spec))
+    found: list[Rejection | Note | CallLimit] = [*unmet, *gaps, *denials(candidate, request.deny, platform, spec)]
     rank = None
     # A plugin's functions may rely on its declared hardware and packages being there.
     if capability and not unmet:
@@ -101,6 +107,7 @@ def _assess_on(candidate: Candidate, spec: Spec, platform: Platform, request: Re
         call_limits=tuple(each for each in found if isinstance(each, CallLimit)),
         rank=rank or Rank(0),
         opt_in=_opt_in(candidate, ranked=rank is not None),
+        deny=request.deny,
     )
 
 

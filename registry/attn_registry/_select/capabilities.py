@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from .._data.contract import Capability
+from .._data.contract import FEATURE_SINCE, Capability
 from .._data.findings import CallLimit, Extent, Note, Rejection
 from .._data.platform import Platform
 from .._data.spec import FEATURES, FORMS, Spec
@@ -59,6 +59,14 @@ def _gaps(capability: Capability, spec: Spec, siblings: Collection[Capability]) 
         if feature in spec.features and feature not in capability.features:
             message = f"does not implement {words} ('{feature}') for the {spec.form} form"
             yield Rejection(feature, message, _ANOTHER)
+
+
+def newer_than_contract(contract: int, spec: Spec) -> Iterator[Rejection]:
+    """A plugin cannot have meant a feature that came after it, even if its list includes the name."""
+    for feature in sorted(spec.features):
+        if (since := FEATURE_SINCE.get(feature, 1)) > contract:
+            message = f"does not implement '{feature}', which takes contract {since}: it is written for {contract}"
+            yield Rejection("contract", message, "Upgrade its plugin, or choose another backend.")
 
 
 def caveats(capability: Capability, spec: Spec) -> Iterator[Note | CallLimit]:

@@ -12,6 +12,8 @@ from .._machine.resolve import PlatformLike, resolve_platforms
 from .._registry.catalog import Candidate
 from .._registry.registry import Registry
 from .assess import assess, labelled, merge_rejections
+from .config import deny_rules
+from .denials import Rules, denials
 from .machine import with_imports_tried
 from .request import Request
 from .requirements import as_seen_by, not_evaluated, unfit_hardware, unmet_requirements
@@ -48,12 +50,13 @@ def list_backends(platform: PlatformLike = None, *, registry: Registry | None = 
     For this machine, the kernel imports are tried in a child process, once.
     """
     catalog = registry_in_force(registry)._catalog()
-    platforms = with_imports_tried(catalog, resolve_platforms(platform))
+    deny = deny_rules(catalog)
+    platforms = with_imports_tried(catalog, resolve_platforms(platform), deny)
     by_backend: dict[Backend, list[Candidate]] = {}
     for candidate in catalog.candidates:
         by_backend.setdefault(candidate.backend, []).append(candidate)
 
-    statuses = [_backend_status(backend, candidates, platforms) for backend, candidates in by_backend.items()]
+    statuses = [_backend_status(backend, candidates, platforms, deny) for backend, candidates in by_backend.items()]
     merit = {backend.name: _merit(candidates, platforms) for backend, candidates in by_backend.items()}
     statuses.sort(key=lambda each: (STATUSES.index(each.status), merit[each.name]))
     absent = not_evaluated(catalog, platforms)
@@ -65,8 +68,10 @@ def available_backends(platform: PlatformLike = None, *, registry: Registry | No
     return [each.name for each in list_backends(platform, registry=registry) if each.status == "available"]
 
 
-def _backend_status(backend: Backend, candidates: Sequence[Candidate], platforms: Sequence[Platform]) -> BackendStatus:
-    parts = [_candidate_status(candidate, platforms) for candidate in candidates]
+def _backend_status(
+    backend: Backend, candidates: Sequence[Candidate], platforms: Sequence[Platform], deny: Rules
+) -> BackendStatus:
+    parts = [_candidate_status(candidate, platforms, deny) for candidate in candidates]
     status = min((part.status for part in parts), key=STATUSES.index)
     reasons = [labelled(part.name, each) if backend.variants else each for part in parts for each in part.reasons]
     return BackendStatus(
@@ -79,8 +84,10 @@ def _backend_status(backend: Backend, candidates: Sequence[Candidate], platforms
     )
 
 
-def _candidate_status(candidate: Candidate, platforms: Sequence[Platform]) -> BackendStatus:
-    reasons = merge_rejections(platforms, [_reasons(candidate, as_seen_by(candidate, each)) for each in platforms])
+def _candidate_status(candidate: Candidate, platforms: Sequence[Platform], deny: Rules) -> BackendStatus:
+    reasons = merge_rejections(
+        platforms, [unusable_because(candidate, as_seen_by(candidate, each), deny) for each in platforms]
+    )
     # The prefix of a code says what would mend it: an install, a repair, or other hardware.
     prefixes = [reason.code.partition("_")[0] for reason in reasons]
     kinds = [prefix if prefix in ("missing", "broken") else "unsupported" for prefix in prefixes]
@@ -92,9 +99,10 @@ def _candidate_status(candidate: Candidate, platforms: Sequence[Platform]) -> Ba
     )
 
 
-def _reasons(candidate: Candidate, platform: Platform) -> list[Rejection]:
+def unusable_because(candidate: Candidate, platform: Platform, deny: Rules) -> list[Rejection]:
     capabilities = candidate.declared("capabilities")
     unmet = unmet_requirements(candidate, platform)
+    unmet += [each for each in denials(candidate, deny, platform, None) if isinstance(each, Rejection)]
     if unmet or not all(each.hardware for each in capabilities):
         return unmet
     return unfit_hardware([option for each in capabilities for option in each.hardware], platform)

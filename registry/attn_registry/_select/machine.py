@@ -2,30 +2,32 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 
 from .._data.contract import Fact
 from .._data.platform import Platform
 from .._machine.probe import broken_modules
 from .._machine.software import installed_version
 from .._registry.catalog import Catalog
+from .denials import Rules
 from .requirements import kernel_modules, unmet_requirements
 
 log = logging.getLogger("attn_registry")
 
 
-def with_software(catalog: Catalog, platforms: Sequence[Platform]) -> tuple[Platform, ...]:
+def with_software(catalog: Catalog, platforms: Sequence[Platform], deny: Rules) -> tuple[Platform, ...]:
     """Reads metadata and facts, once for each catalog. Other platforms pass through."""
     return tuple(
-        catalog.memo.fetch(("software", each), lambda each=each: _read(catalog, each))  # type: ignore[misc]
+        catalog.memo.fetch(("software", each, deny), partial(_read, catalog, each, deny))
         if each.source == "detected"
         else each
         for each in platforms
     )
 
 
-def with_imports_tried(catalog: Catalog, platforms: Sequence[Platform]) -> tuple[Platform, ...]:
+def with_imports_tried(catalog: Catalog, platforms: Sequence[Platform], deny: Rules) -> tuple[Platform, ...]:
     """As `with_software`, and tries the imports of every candidate that looks usable here."""
-    platforms = with_software(catalog, platforms)
+    platforms = with_software(catalog, platforms, deny)
     modules = tuple(
         module
         for candidate in catalog.candidates
@@ -38,9 +40,11 @@ def with_imports_tried(catalog: Catalog, platforms: Sequence[Platform]) -> tuple
     )
 
 
-def _read(catalog: Catalog, platform: Platform) -> Platform:
+def _read(catalog: Catalog, platform: Platform, deny: Rules) -> Platform:
     parts = [part for candidate in catalog.candidates for part in candidate.parts]
     distributions = {package.distribution for part in parts for package in part.packages}
+    rules = [*(rule for part in parts for rule in part.deny), *(rule for _, rule in deny)]
+    distributions.update(name for rule in rules for name in rule.packages)
     facts = {fact.name: fact for part in parts for fact in part.facts}
     return platform.filled(
         {name: installed_version(name) for name in sorted(distributions)},

@@ -143,4 +143,8 @@ def check_options(declared: Collection[Option], values: object, what: str, backe
 
 
 def with_defaults(declared: Collection[Option], values: Mapping[str, Any]) -> FrozenMap[Any]:
-    return FrozenMap({option.name: values.get(option.name, option.default) for option in declared})
+    return FrozenMap({option.name: values.get(option.name, freeze(option.default)) for option in declared})
+
+
+def examples(declared: Collection[Option]) -> dict[str, Any]:
+    return {option.name: option.example for option in declared if option.required and option.example is not None}

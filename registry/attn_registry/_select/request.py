@@ -7,8 +7,11 @@ from typing import Any, Literal
 from .._data.frozen import FrozenMap, freeze
 from .._data.text import one_of
 from .._registry.catalog import Catalog, Target
+from .config import process_settings
+from .denials import Rules
 from .parsing import ROLES, Chain, OptionsLike, RequestLike, parse_allowed, parse_chain, parse_component, parse_options
-from .scope import Settings, current_scope, process_settings
+from .scope import current_scope
+from .settings import Settings
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Request:
     role: str = "self"
     #: By backend or variant name.
     options: Mapping[str, Mapping[str, Any]] = FrozenMap()
+    deny: Rules = ()
+    verify: bool = False
 
 
 def capture_request(
@@ -42,9 +47,10 @@ def capture_request(
     allowed: Iterable[str] | None = None,
     default: RequestLike = None,
     backend_options: OptionsLike = None,
+    verify: bool | None = None,
 ) -> Request:
     scope = current_scope()
-    sources = (*scope.settings, *process_settings())
+    sources = (*scope.settings, *process_settings(catalog))
     component = scope.component if component is None else parse_component(component)
     role = one_of("attention role", role, ROLES)
 
@@ -66,6 +72,8 @@ def capture_request(
         component=component,
         role=role,
         options=freeze(options),
+        deny=tuple(rule for settings in sources for rule in settings.deny),
+        verify=next((bool(each) for each in (verify, *(one.verify for one in sources)) if each is not None), False),
     )
 
 

@@ -59,7 +59,7 @@ def cached_decision(
     failed = FrozenMap(failures or {})
     decision: Decision = catalog.memo.fetch(
         ("decision", spec, platforms, request, failed),
-        lambda: decide(catalog, spec, with_software(catalog, platforms), request, failed),
+        lambda: decide(catalog, spec, with_software(catalog, platforms, request.deny), request, failed),
     )
     return decision
 

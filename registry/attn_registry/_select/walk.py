@@ -140,7 +140,7 @@ def _reason(winner: _Pick, first: _Stage, request: Request, fallback: str | None
 def _ran_out(stages: Sequence[_Stage], catalog: Catalog) -> str:
     first = stages[0]
     if not catalog.backends:
-        return " ".join(["no backend is registered.", *map(str, catalog.failures)])
+        return " ".join(["no backend is registered.", *catalog.absences])
     if not first.demanded:
         return "every backend is ruled out"
     asked = f"the request '{chain_text(first.chain)}' (from {first.source}) cannot serve this layer"

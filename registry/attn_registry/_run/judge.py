@@ -1,0 +1,113 @@
+"""Holds one call's result against the float64 reference."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .. import reference
+from .._data.spec import Spec
+from .._select.assess import Assessment
+from ..toolkit import Result
+from .samples import Sample
+
+#: The largest error allowed, as a share of 1 plus the reference's magnitude.
+TOLERANCES = {"float64": 1e-9, "float32": 3e-5, "float16": 4e-3, "bfloat16": 3e-2}
+# A kernel that takes its query in fp8 multiplies the weights in fp8 too.
+_FP8_TOLERANCE = 0.1
+
+
+class MismatchError(AssertionError):
+    """A backend's result is wrong."""
+
+
+def judge(pick: Assessment, sample: Sample, run: Callable[[], Result]) -> None:
+    """Checks the output, the LSE and gradients where the spec needs them, and that no input changed."""
+    spec, tolerance = pick.setup.spec, tolerance_of(pick)
+    before = {name: _bits(tensor) for name, tensor in sample.tensors.items()}
+    expected = expected_result(spec, sample)
+    result = run()
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise MismatchError(f"run() must return (out, lse or None), not {type(result).__name__}")
+    for name, tensor in sample.tensors.items():
+        if not torch.equal(_bits(tensor), before[name]):
+            raise MismatchError(f"the call changed its input {name}")
+
+    compare("the output", result[0], expected[0], sample.q, sample.q.dtype, tolerance)
+    count = 2 if "lse" in spec.needs else 1
+    if count == 2:
+        coarser = tolerance and max(tolerance, TOLERANCES["float32"])
+        compare("the LSE", result[1], expected[1], sample.q, torch.float32, coarser)
+    if "grad" in spec.needs:
+        _judge_gradients(sample, [each for each in result[:count] if each is not None], expected[:count], tolerance)
+
+
+def tolerance_of(pick: Assessment) -> float | None:
+    """None for an approximate backend that states none: its numbers need only be finite."""
+    spec, backend = pick.setup.spec, pick.candidate.backend
+    if backend.approximate:
+        return backend.tolerance
+    return (
+        _FP8_TOLERANCE if spec.kv_dtype and pick.capability and pick.capability.rounds_query else TOLERANCES[spec.dtype]
+    )
+
+
+def expected_result(spec: Spec, sample: Sample) -> tuple[Tensor, Tensor]:
+    function: Callable[..., tuple[Tensor, Tensor]] = reference.paged_attention
+    if not spec.paged:
+        function = reference.attention if spec.form == "dense" else reference.varlen_attention
+    options = {name: value for name, value in sample.options.items() if name != "return_lse"}
+    options |= {"causal": spec.causal, "scale": spec.scale, "window": spec.window, "softcap": spec.softcap}
+    with torch.device("cpu"):
+        return function(sample.q, sample.k, sample.v, **sample.step, **options)
+
+
+def compare(
+    what: str, found: object, expected: Tensor, q: Tensor, dtype: torch.dtype, tolerance: float | None, floor: float = 1
+) -> None:
+    if not isinstance(found, Tensor):
+        raise MismatchError(f"{what} is {type(found).__name__}, not a tensor")
+    if (found.shape, found.dtype, found.device) != (expected.shape, dtype, q.device):
+        raise MismatchError(
+            f"{what} is {tuple(found.shape)} {found.dtype} on {found.device}, "
+            f"and should be {tuple(expected.shape)} {dtype} on {q.device}"
+        )
+    values, expected = found.detach().cpu().double(), expected.detach().cpu().double()
+    near = values.isfinite() if tolerance is None else (values - expected).abs() <= tolerance * (floor + expected.abs())
+    wrong = ~torch.where(expected.isfinite(), near, values == expected)
+    if wrong.any():
+        errors = (values - expected).abs().nan_to_num(nan=torch.inf).masked_fill(~wrong, 0)
+        at = tuple(int(index) for index in torch.unravel_index(errors.argmax(), errors.shape))
+        raise MismatchError(
+            f"{what} is wrong in {int(wrong.sum())} of {wrong.numel()} places. At {list(at)} it is "
+            f"{values[at]:.5g}, and should be {expected[at]:.5g} (tolerance {tolerance})"
+        )
+
+
+def gradients(sample: Sample, results: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Of one fixed weighting of the results, for every input that requires one."""
+    leaves = {name: tensor for name, tensor in sample.tensors.items() if tensor.requires_grad}
+    generator = torch.Generator().manual_seed(1)
+    # Weights that are exact in every dtype, so that the backend and the reference get the same.
+    weights = [torch.randint(-4, 5, each.shape, generator=generator, device="cpu") / 4 for each in results]
+    pairs = [(each, weight.to(each)) for each, weight in zip(results, weights, strict=True) if each.requires_grad]
+    if not pairs:
+        raise MismatchError("the output does not require gradients, though the inputs do")
+    outputs, upstream = zip(*pairs, strict=True)
+    found = torch.autograd.grad(outputs, list(leaves.values()), upstream, materialize_grads=True)
+    return dict(zip(leaves, found, strict=True))
+
+
+def _judge_gradients(
+    sample: Sample, results: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float | None
+) -> None:
+    found, wanted = gradients(sample, results), gradients(sample, expected)
+    for name, gradient in wanted.items():
+        # A gradient sums over whole rows, so its error follows the largest entry. Some are float32 in any case.
+        floor = max(1.0, float(gradient.abs().max())) if gradient.numel() else 1.0
+        coarser = tolerance and max(tolerance, TOLERANCES["float32"] / 10)
+        compare(f"the gradient of {name}", found[name], gradient, sample.q, gradient.dtype, coarser, floor)
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)

@@ -1,0 +1,136 @@
+"""The settings of the whole process: two environment variables, and the file that one of them names."""
+
+import os
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from .._data.deny import Deny
+from .._data.errors import AttentionError, AttentionWarning
+from .._data.text import did_you_mean, fold, one_of
+from .._machine.named import NAMED_PLATFORMS
+from .._registry.catalog import Catalog, Target, other_engines
+from .denials import CONFIG_VARIABLE, Rules
+from .settings import Settings
+
+BACKEND_VARIABLE = "ATTN_REGISTRY_BACKEND"
+
+_KEYS = ("version", "backend", "components", "backend_options", "deny", "measurements")
+_RULE_KEYS = ("backend", "reason", "packages", "platform", "spec")
+
+
+def environment() -> tuple[str, str, tuple[int, ...]]:
+    """Whatever outside the process can change a choice: the two variables, and the file's identity."""
+    backend, path = os.environ.get(BACKEND_VARIABLE, ""), os.environ.get(CONFIG_VARIABLE, "").strip()
+    if not path:
+        return backend, path, ()
+    try:
+        status = os.stat(os.path.expanduser(path))
+    except OSError:
+        return backend, path, ()
+    return backend, path, (status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+def process_settings(catalog: Catalog) -> list[Settings]:
+    """Highest precedence first."""
+    backend, path, identity = environment()
+    found = [Settings(BACKEND_VARIABLE, backend)] if backend.strip() else []
+    if path:
+        found.append(catalog.memo.fetch(("config", path, identity), lambda: _load(catalog, Path(path).expanduser())))
+    return found
+
+
+def deny_rules(catalog: Catalog) -> Rules:
+    return tuple(rule for settings in process_settings(catalog) for rule in settings.deny)
+
+
+def _load(catalog: Catalog, path: Path) -> Settings:
+    # Imported here, so that processes without a file do not pay for YAML.
+    from .._data.documents import read_document
+
+    content = read_document(path, f"{CONFIG_VARIABLE} file")
+    try:
+        values = _keyed("The file", {} if content is None else content, _KEYS)
+        if str(values.get("version", 1)) != "1":
+            raise AttentionError(
+                f"It has version {values['version']}, and this release reads 1. Upgrade attn-registry."
+            )
+        if "measurements" in values:
+            _warn(path, "'measurements' has no effect, because this release does not rank by measurement.")
+        options = values.get("backend_options")
+        if isinstance(options, Mapping):
+            options = {name: given or {} for name, given in options.items() if _installed(catalog, name, path)}
+        settings = Settings.parse(
+            catalog, CONFIG_VARIABLE, values.get("backend"), values.get("components"), options, None
+        )
+        return settings.denying(tuple(_rules(catalog, values.get("deny", []), path)))
+    except AttentionError as error:
+        raise type(error)(f"In the {CONFIG_VARIABLE} file {path}: {error}") from None
+
+
+def _keyed(what: str, content: object, keys: Collection[str]) -> dict[str, Any]:
+    """The mapping with its keys folded, and without those that have no value."""
+    if not isinstance(content, Mapping):
+        raise AttentionError(f"{what} must be a mapping with keys among {', '.join(keys)}, not {content!r:.60}.")
+    values = {}
+    for typed, value in content.items():
+        if (key := one_of("key", typed, keys)) in values:
+            raise AttentionError(f"The key '{key}' is there twice. Keep one.")
+        values[key] = value
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _rules(catalog: Catalog, entries: object, path: Path) -> Iterator[tuple[Target, Deny]]:
+    for number, entry in enumerate(entries if isinstance(entries, list) else [entries], 1):
+        try:
+            values = _keyed("It", entry, _RULE_KEYS)
+            if not values.get("backend"):
+                raise AttentionError("It needs a backend.")
+            names = values["backend"] if isinstance(values["backend"], list) else [values["backend"]]
+            # The rule is checked even where its backend is absent, so that one machine can vet a fleet's file.
+            for name in names:
+                target = catalog.target(name) if _installed(catalog, name, path) else None
+                packages = _by_distribution(catalog, target, values.get("packages", {}))
+                rules = [
+                    Deny(values.get("reason", ""), packages=packages, platform=platform, spec=values.get("spec", {}))
+                    for platform in _platform_conditions(values.get("platform", {}))
+                ]
+                yield from ((target, rule) for rule in rules if target)
+        except AttentionError as error:
+            raise AttentionError(f"Deny rule {number} is wrong. {error}") from None
+
+
+def _platform_conditions(given: object) -> list[Any]:
+    """A named platform stands for its architecture, since real machines do not carry our names."""
+    if not isinstance(given, str | list):
+        return [given]
+    names = given if isinstance(given, list) and given else [given]
+    platforms = [NAMED_PLATFORMS[one_of("platform name", name, NAMED_PLATFORMS)] for name in names]
+    return [{key: value for key in ("kind", "sm", "arch") if (value := getattr(each, key))} for each in platforms]
+
+
+def _by_distribution(catalog: Catalog, target: Target | None, packages: Any) -> Any:
+    """People know a package by its import name as often as by its distribution's."""
+    if target is None or not isinstance(packages, Mapping):
+        return packages
+    parts = [part for candidate in catalog.candidates if candidate.answers_to(target) for part in candidate.parts]
+    declared = [package for part in parts for package in part.packages]
+    names = {fold(each.module): each.distribution for each in declared if each.module}
+    names |= {fold(each.distribution): each.distribution for each in declared}
+    return {names.get(fold(str(name)), name): versions for name, versions in packages.items()}
+
+
+def _installed(catalog: Catalog, name: object, path: Path) -> bool:
+    """One file serves machines with different plugins, so an absent backend is no error."""
+    if not isinstance(name, str) or catalog.find(name):
+        return True
+    if not other_engines(name):
+        _warn(
+            path, f"'{name}' is not a backend here, so its entry has no effect.{did_you_mean(name, catalog.backends)}"
+        )
+    return False
+
+
+def _warn(path: Path, message: str) -> None:
+    warnings.warn(f"In the {CONFIG_VARIABLE} file {path}: {message}", AttentionWarning, stacklevel=2)

@@ -1,0 +1,136 @@
+"""From a declaration to the cases that exercise it: each claim alone over all the edges, and then in pairs.
+
+Many kernels compile for each dtype and head shape, so options are tried on one of each.
+"""
+
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from .._data.contract import Capability
+from .._data.spec import FEATURES, Spec
+from ._case import Case
+
+Lengths: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
+
+#: A claim, as changes to a spec or (with a leading dot) to a case.
+Knob: TypeAlias = dict[str, Any]
+
+# Small enough that one key too many or too few shows in bfloat16.
+_KNOBS: dict[str, list[Knob]] = {
+    "causal": [{"causal": True}],
+    "window": [{"causal": True, "window": (3, 0)}, {"causal": True, "window": (40, 0)}],
+    "noncausal_window": [{"causal": False, "window": window} for window in ((3, 2), (None, 1), (2, None))],
+    "softcap": [{"softcap": 1.0}],
+    "nonpositive_scale": [{"scale": -0.1}, {"scale": 0.0}],
+    "dropout": [{"dropout": 0.25}],
+    "mask": [{"needs": ["mask"]}, {"needs": ["mask"], ".additive_mask": True}],
+    "lse_grad": [{"needs": ["lse", "grad"]}],
+    "bias_grad": [{"needs": ["bias_grad", "mask"]}, {"needs": ["bias_grad", "alibi"]}],
+    **{need: [{"needs": [need]}] for need in ("sinks", "alibi", "lse", "grad", "deterministic", "cuda_graph")},
+}
+
+# Queries and keys. The first entry has every edge that fits in it; the last is tame, for backends with limits.
+_DENSE = [(20, 45), (33, 33), (1, 37), (20, 7), (130, 130), (1, 1), (0, 5), (4, 0), (128, 128)]
+_PACKED: list[Lengths] = [
+    ((17, 0, 1, 40, 6, 3), (17, 9, 33, 70, 2, 0)),
+    ((5, 130), (64, 150)),
+    ((1, 1), (1, 20)),
+    ((16, 16), (16, 16)),
+]
+_DECODE = [(17, 0, 1, 70, 16), (130, 300), (32, 32)]
+_LONG = [(300, 517), (1, 2100), (1025, 1025)]
+
+
+def cases_for(capability: Capability, deep: bool) -> Iterator[list[Case]]:
+    """Each entry lists alternatives, of which the first that the backend takes is run."""
+    for form in capability.forms:
+        base, lengths = _base(capability, form), _lengths(form, deep)
+        options, shapes = _options(capability, base), list(_shapes(capability, base, deep))
+        for knob in [{}, *itertools.chain(*options), *shapes]:
+            yield from ([_case(base, each, knob)] for each in lengths)
+        # The first form of each option stands for it. A deep run pairs everything, at every length.
+        paired = [*itertools.chain(*options), *shapes] if deep else [knobs[0] for knobs in options]
+        for pair in itertools.combinations(paired, 2):
+            if _compatible(*pair):
+                alternatives = [_case(base, each, *pair) for each in lengths]
+                yield from ([case] for case in alternatives[:4]) if deep else [alternatives]
+
+
+def _base(capability: Capability, form: str) -> Spec:
+    """Four query heads over two, where that is claimed: the fewest that show a wrong grouping."""
+    dtype = next(each for each in ("float32", "float16", "bfloat16", "float64") if each in capability.dtypes)
+    paged = form in ("prefill", "decode")
+    return Spec(
+        form=form,
+        dtype=dtype,
+        num_heads=4,
+        num_kv_heads=2 if "gqa" in capability.features else 4,
+        head_size=_nearest(capability.head_sizes, 64),
+        causal=paged and "causal" in capability.features,
+        page_size=capability.preferred_page_size or _nearest(capability.page_sizes, 16) if paged else None,
+    )
+
+
+def _options(capability: Capability, base: Spec) -> list[list[Knob]]:
+    declared = set(capability.features)
+    knobs = (_KNOBS.get(name, []) for name in FEATURES if name in declared)
+    claimed = [
+        kept for each in knobs if (kept := [knob for knob in each if declared.issuperset(knob.get("needs", ()))])
+    ]
+    # Every backend must honour these.
+    implied: list[list[Knob]] = [[{"scale": 2 * base.softmax_scale}], [{".strided": True}], [{".out": True}]]
+    implied += [[{"causal": False}]] if base.causal else []
+    if base.paged and capability.kv_dtypes:
+        claimed.append([{"kv_dtype": dtype} for dtype in capability.kv_dtypes])
+    if "head_size_v" in capability.features:
+        others = [size for size in capability.head_sizes or (32, 64) if size != base.head_size]
+        claimed += [[{"head_size_v": _nearest(others, 32)}]] if others else []
+    return [*claimed, *implied]
+
+
+def _shapes(capability: Capability, base: Spec, deep: bool) -> Iterator[Knob]:
+    causal = {"causal": True} if "causal" in capability.features else {}
+    yield from ({"dtype": dtype, **causal} for dtype in capability.dtypes if dtype != base.dtype)
+    if "gqa" in capability.features:
+        yield from (
+            {"num_heads": heads, "num_kv_heads": kv} for heads, kv in [(4, 4), (4, 1), (6, 2)][: 3 if deep else 1]
+        )
+    for size in _spread(capability.head_sizes, (8, 72, 128, 256), base.head_size, deep):
+        yield {"head_size": size}
+    if base.paged:
+        yield from (
+            {"page_size": size} for size in _spread(capability.page_sizes, (1, 3, 64, 256), base.page_size, deep)
+        )
+        yield from ({".cache_order": order} for order in list(capability.cache_orders)[1:])
+
+
+def _spread(declared: Collection[int] | None, typical: Sequence[int], usual: int | None, deep: bool) -> list[int]:
+    """The smallest and the largest, up to 512; in a deep run, some between them too."""
+    sizes = [size for size in sorted(typical if declared is None else declared) if size <= 512]
+    chosen = sizes[:: max(1, len(sizes) // 6)] if deep else sizes[:1]
+    return [size for size in dict.fromkeys([*chosen, *sizes[-1:]]) if size != usual]
+
+
+def _nearest(sizes: Collection[int] | None, wanted: int) -> int:
+    return wanted if sizes is None else min(sizes, key=lambda size: abs(size - wanted))
+
+
+def _lengths(form: str, deep: bool) -> list[Lengths]:
+    long = _LONG if deep else []
+    if form == "dense":
+        return [((q_len,) * 2, (kv_len,) * 2) for q_len, kv_len in (*_DENSE, *long)]
+    if form == "decode":
+        return [((1,) * len(kv_lens), kv_lens) for kv_lens in (*_DECODE, *((kv_len, 3) for _, kv_len in long))]
+    return [*_PACKED, *(((q_len, 3), (kv_len, 3)) for q_len, kv_len in long)]
+
+
+def _compatible(one: Knob, other: Knob) -> bool:
+    return all(key == "needs" or one[key] == other[key] for key in one.keys() & other.keys())
+
+
+def _case(base: Spec, lengths: Lengths, *knobs: Knob) -> Case:
+    changes = {key: value for knob in knobs for key, value in knob.items()}
+    changes["needs"] = [need for knob in knobs for need in knob.get("needs", ())]
+    switches = {key[1:]: changes.pop(key) for key in list(changes) if key.startswith(".")}
+    return Case(base.replace(**changes), *lengths, **switches)

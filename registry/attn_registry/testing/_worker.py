@@ -1,0 +1,127 @@
+"""The parent's side of a child process, in which a crash or a hang is only a finding."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping
+from typing import IO, Any, NamedTuple
+
+import cloudpickle
+
+from .._data.errors import AttentionError
+from .._data.text import describe_error
+from .._registry.catalog import Candidate
+from ._case import Case
+
+# Standard output carries the answers, so whatever else is printed goes to the log from the very start.
+_BOOT = """
+import json, os, sys
+answers = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)
+sys.path[:] = json.loads(sys.argv[1])
+from attn_registry.testing._child import serve
+serve(answers)
+"""
+_START_SECONDS = 300
+
+
+class Finding(NamedTuple):
+    #: "wrong", "error", "crash" or "timeout".
+    kind: str
+    message: str
+
+
+class _LostError(Exception):
+    pass
+
+
+class Worker:
+    def __init__(self, candidate: Candidate, device: str, options: Mapping[str, Any], timeout: float) -> None:
+        try:
+            self._setup = cloudpickle.dumps((candidate.backend, candidate.name, device, dict(options)))
+        except Exception as error:
+            raise AttentionError(
+                f"{candidate.name} cannot be sent to a worker process ({describe_error(error)}). "
+                "Declare its functions at the top level of a module."
+            ) from error
+        self._timeout, self._on_gpu = timeout, device != "cpu"
+        self._resources = contextlib.ExitStack()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def run(self, case: Case) -> Finding | None:
+        try:
+            if self._process is None:
+                self._start()
+                self._ask(b"", _START_SECONDS)
+                self._ask(self._setup, _START_SECONDS)
+            answer = self._ask(cloudpickle.dumps(case), self._timeout)
+        except _LostError as lost:
+            self.close()
+            return Finding(*lost.args)
+        if answer and self._on_gpu and "CUDA error" in answer[1]:
+            # The context is spoilt, and would fail every later case too.
+            self.close()
+        return answer and Finding(*answer)
+
+    def close(self) -> None:
+        if self._process is not None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                # The whole group, because a hung kernel is often a hung compiler.
+                os.killpg(self._process.pid, signal.SIGKILL) if hasattr(os, "killpg") else self._process.kill()
+            self._process = None
+        with contextlib.suppress(BrokenPipeError):
+            self._resources.close()
+
+    def _start(self) -> None:
+        self._log = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        # The parent has applied the operator's settings, which may name backends that the child lacks.
+        settings = ("ATTN_REGISTRY_BACKEND", "ATTN_REGISTRY_CONFIG")
+        self._process = self._resources.enter_context(
+            subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT, json.dumps([str(entry) for entry in sys.path])],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env={name: value for name, value in os.environ.items() if name not in settings},
+                start_new_session=True,
+            )
+        )
+        self._answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=_forward, args=(self._process.stdout, self._answers), daemon=True).start()
+
+    def _ask(self, message: bytes, seconds: float) -> Any:
+        assert self._process is not None and self._process.stdin is not None  # noqa: PT018
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(message)
+            self._process.stdin.flush()
+        try:
+            line = self._answers.get(timeout=seconds)
+        except queue.Empty:
+            raise _LostError("timeout", f"no answer within {seconds:g} s") from None
+        if line:
+            return json.loads(line)
+        status = self._process.wait()
+        how = f"was killed by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"
+        raise _LostError("crash", f"the process {how}{self._last_words()}")
+
+    def _last_words(self) -> str:
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 20_000))
+        lines = [line for line in self._log.read().decode(errors="replace").splitlines() if line.strip()]
+        # After a fatal signal Python prints its stack, innermost call first.
+        stack = [at for at, line in enumerate(lines) if line.startswith("Current thread")]
+        return "".join(f"\n{line}" for line in (lines[stack[-1] + 1 :][:2] if stack else lines[-3:]))
+
+
+def _forward(lines: IO[bytes], answers: queue.SimpleQueue[bytes]) -> None:
+    with contextlib.suppress(ValueError, OSError):
+        for line in lines:
+            answers.put(line)
+    answers.put(b"")
