@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test lint bench test-cuda-build
+.PHONY: run test lint bench docs test-cuda-build
 
 run: $(VENV)/.base
 	$(BIN)/attn-registry list
@@ -21,6 +21,11 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python examples/generate.py --rounds 9
+
+# The support table covers the packages under plugins/, which stay out of the environment itself.
+docs: $(VENV)/.dev
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/plugins plugins/*/
+	PYTHONPATH=$(VENV)/plugins $(BIN)/python docs/support_table.py > docs/support.md
 
 # Needs no GPU, but installs a CUDA build of torch (5 GB), so it has its own environment.
 test-cuda-build: .venv-cuda/.dev

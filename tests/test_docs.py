@@ -1,11 +1,14 @@
 """The examples, and every Python and console block of the docs, run and print what they show."""
 
+import dataclasses
 import re
 import shlex
 import sys
 
 import pytest
 
+import attn_registry as ar
+from attn_registry import toolkit
 from sandbox import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -43,6 +46,28 @@ def test_console_blocks(page, tmp_path):
             arguments = shlex.split(command, comments=True)
             printed = run(sys.executable, "-m", "attn_registry", *arguments, status=status, cwd=tmp_path)
             assert not shown or words(printed) == words(shown), printed
+
+
+@pages_with("yaml")
+def test_yaml_blocks_are_config_files(page, tmp_path, monkeypatch):
+    for index, block in enumerate(blocks(page, "yaml")):
+        (tmp_path / f"{index}.yaml").write_text(block)
+        monkeypatch.setenv("ATTN_REGISTRY_CONFIG", str(tmp_path / f"{index}.yaml"))
+        choice = ar.select(ar.Spec(num_heads=1, head_size=8, dtype="float32"), platform="cpu")
+        assert choice.source == "ATTN_REGISTRY_CONFIG"
+
+
+def test_the_tutorial_shows_the_real_plugin():
+    page, plugin = ROOT / "docs/tutorial.md", ROOT / "plugins/tutorial"
+    assert blocks(page, "python")[0] == (plugin / "attn_tutorial.py").read_text()
+    assert blocks(page, "toml")[0] in (plugin / "pyproject.toml").read_text()
+
+
+@pytest.mark.parametrize("name", ["Backend", "Capability", "Hardware", "Package", "Fact", "Option", "Call", "Batch"])
+def test_the_contracts_reference_has_every_field(name):
+    text = (ROOT / "docs/contract.md").read_text()
+    fields = dataclasses.fields(getattr(ar, name, None) or getattr(toolkit, name))
+    assert [field.name for field in fields if not re.search(rf"`[^`]*\b{field.name}\b[^`]*`", text)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -58,11 +58,6 @@ def capture_request(
     for settings in scope.settings:
         settings.reached.update(keys)
 
-    options: dict[str, dict[str, Any]] = {}
-    for given in (*(settings.backend_options for settings in reversed(sources)), backend_options):
-        for name, values in parse_options(catalog, given).items():
-            options.setdefault(name, {}).update(values)
-
     # A component's list is empty when none of its backends is installed.
     constraints = [parse_allowed(catalog, names) if names else frozenset() for names in scope.allowed]
     return Request(
@@ -71,10 +66,21 @@ def capture_request(
         allowed=tuple(each for each in (*constraints, parse_allowed(catalog, allowed)) if each is not None),
         component=component,
         role=role,
-        options=freeze(options),
+        options=freeze(parse_options(catalog, given_options(catalog, backend_options))),
         deny=tuple(rule for settings in sources for rule in settings.deny),
         verify=next((bool(each) for each in (verify, *(one.verify for one in sources)) if each is not None), False),
     )
+
+
+def given_options(catalog: Catalog, backend_options: OptionsLike) -> dict[str, dict[str, Any]]:
+    """The options in force as the user wrote them, merged one by one, by backend or variant name."""
+    parse_options(catalog, backend_options)
+    sources = reversed((*current_scope().settings, *process_settings(catalog)))
+    merged: dict[str, dict[str, Any]] = {}
+    for given in (*(settings.backend_options for settings in sources), backend_options or {}):
+        for name, values in given.items():
+            merged.setdefault(str(catalog.target(name, " in backend_options")), {}).update(values)
+    return merged
 
 
 def _component_keys(component: str | None, role: str) -> list[str]:

@@ -66,7 +66,7 @@ def unfit_hardware(options: Collection[Any], platform: Platform) -> list[Rejecti
     """Nothing if one of the options fits, or if there are none."""
     fitting = [each for each in options if _is_this_device(each, platform)]
     if options and not fitting:
-        needed = "; or ".join(_hardware_text(each) for each in options)
+        needed = "; or ".join(hardware_text(each) for each in options)
         return [Rejection("hardware", f"needs {needed}, found {platform.hardware}", "Choose another backend.")]
     return min((list(_unfit_toolkits(each, platform)) for each in fitting), key=len, default=[])
 
@@ -97,7 +97,7 @@ def _is_this_device(hardware: Hardware, platform: Platform) -> bool:
     )
 
 
-def _hardware_text(hardware: Hardware) -> str:
+def hardware_text(hardware: Hardware) -> str:
     if hardware.sm is not None:
         return f"{hardware.kind} {sizes_text(hardware.sm, 'SM')}"
     return hardware.kind if hardware.archs is None else f"{hardware.kind} {listed(hardware.archs)}"

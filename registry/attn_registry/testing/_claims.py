@@ -30,8 +30,8 @@ _KNOBS: dict[str, list[Knob]] = {
     **{need: [{"needs": [need]}] for need in ("sinks", "alibi", "lse", "grad", "deterministic", "cuda_graph")},
 }
 
-# Queries and keys. The first entry has every edge that fits in it; the last is tame, for backends with limits.
-_DENSE = [(20, 45), (33, 33), (1, 37), (20, 7), (130, 130), (1, 1), (0, 5), (4, 0), (128, 128)]
+# Queries and keys. The first entries have the most edges; later ones are tame, for backends with limits.
+_DENSE = [(20, 45), (20, 7), (33, 33), (130, 130), (1, 37), (1, 1), (128, 128), (0, 5), (4, 0)]
 _PACKED: list[Lengths] = [
     ((17, 0, 1, 40, 6, 3), (17, 9, 33, 70, 2, 0)),
     ((5, 130), (64, 150)),
@@ -49,12 +49,14 @@ def cases_for(capability: Capability, deep: bool) -> Iterator[list[Case]]:
         options, shapes = _options(capability, base), list(_shapes(capability, base, deep))
         for knob in [{}, *itertools.chain(*options), *shapes]:
             yield from ([_case(base, each, knob)] for each in lengths)
-        # The first form of each option stands for it. A deep run pairs everything, at every length.
+        # The first form of each option stands for it. A deep run pairs everything, at more lengths.
         paired = [*itertools.chain(*options), *shapes] if deep else [knobs[0] for knobs in options]
         for pair in itertools.combinations(paired, 2):
             if _compatible(*pair):
                 alternatives = [_case(base, each, *pair) for each in lengths]
-                yield from ([case] for case in alternatives[:4]) if deep else [alternatives]
+                # A dense batch has one shape, so it takes a second case to get rows without keys.
+                count = 4 if deep else 2 if form == "dense" else 1
+                yield from (alternatives[start::count] for start in range(count))
 
 
 def _base(capability: Capability, form: str) -> Spec:

@@ -1,8 +1,9 @@
 """Runs one candidate's cases, and boils its failures down to a few small calls."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
+from typing import Any
 
 from .._data.findings import Extent, Rejection
 from .._data.spec import Spec
@@ -20,20 +21,17 @@ _SHRINK_SECONDS = 20
 
 
 class Suite:
-    """`seed` is any assessment of the candidate: it carries the platform, options and deny rules."""
+    """`seed` is any assessment of the candidate: it carries the platform, checked options and deny rules."""
 
-    def __init__(self, seed: Assessment, report: BackendReport) -> None:
-        self._seed, self._report = seed, report
+    def __init__(self, seed: Assessment, options: Mapping[str, Any], report: BackendReport) -> None:
+        self._seed, self._options, self._report = seed, options, report
         self._assessed: dict[Spec, Assessment] = {}
         self._smallest: list[tuple[Case, Failure]] = []
-        declared = seed.candidate.backend.options
-        self._options = {each.name: seed.setup.options[each.name] for each in declared}
-        self._unusual = {each.name: value for each in declared if (value := self._options[each.name]) != each.default}
 
     def run(self, deep: bool, timeout: float, progress: Callable[[str, int, int], None]) -> None:
         cases, report = list(self._cases(deep)), self._report
         name, losses = self._seed.candidate.name, 0
-        with closing(Worker(self._seed.candidate, report.device, self._unusual, timeout)) as worker:
+        with closing(Worker(self._seed.candidate, report.device, self._options, timeout)) as worker:
             for done, case in enumerate(cases):
                 progress(name, done, len(cases))
                 finding = worker.run(case)
@@ -93,7 +91,7 @@ class Suite:
                 return
         if len(self._smallest) < _MOST_FAILURES_SHOWN:
             case, finding = self._shrink(case, finding, worker)
-            code = case.code(self._seed.candidate.name, self._report.device, self._unusual)
+            code = case.code(self._seed.candidate.name, self._report.device, self._options)
             self._smallest.append((case, Failure(self._seed.setup.variant, *finding, code)))
             self._report.failures.append(self._smallest[-1][1])
 

@@ -84,13 +84,15 @@ class Worker:
         self._log = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         # The parent has applied the operator's settings, which may name backends that the child lacks.
         settings = ("ATTN_REGISTRY_BACKEND", "ATTN_REGISTRY_CONFIG")
+        inherited = {name: value for name, value in os.environ.items() if name not in settings}
         self._process = self._resources.enter_context(
             subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, json.dumps([str(entry) for entry in sys.path])],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                env={name: value for name, value in os.environ.items() if name not in settings},
+                # The cases are tiny, and threads that spin between them are ruinous on a busy machine.
+                env={"OMP_WAIT_POLICY": "PASSIVE"} | inherited,
                 start_new_session=True,
             )
         )
