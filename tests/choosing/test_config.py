@@ -52,10 +52,11 @@ def select(layer=None, platform="h100", **request):
         POLICY.encode("utf-16"),
         POLICY.replace("backend", "Backend").replace("head_size", "HEAD-SIZE").replace("fa3\n", "FA3\n"),
         POLICY.replace('"3.0"', "3.0").replace("90", "'sm_90'").replace("256", "[192, '256']"),
+        POLICY.replace("90", "90.0"),
         POLICY.replace("{sm: 90}", "H100") + "backend_options:\nversion: 1\n",
         json.dumps(yaml.safe_load(POLICY), indent="\t"),
     ],
-    ids=["plain", "windows", "utf-16", "case", "spellings", "named platform", "json"],
+    ids=["plain", "windows", "utf-16", "case", "spellings", "decimal", "named platform", "json"],
 )
 def test_a_policy_as_people_write_it(config, content):
     config(content)
@@ -143,9 +144,10 @@ def test_entries_without_effect_get_a_warning(config):
     ]
 
 
-def test_an_empty_file_asks_for_nothing_and_an_absent_one_is_an_error(config):
+def test_an_empty_file_gets_a_warning_and_an_absent_one_is_an_error(config):
     path = config("# nothing yet\n")
-    assert select().source == "automatic"
+    with pytest.warns(ar.AttentionWarning, match="holds no settings"):
+        assert select().source == "automatic"
     path.unlink()
     with pytest.raises(ar.AttentionError, match="Cannot read the ATTN_REGISTRY_CONFIG file"):
         select()
@@ -167,6 +169,7 @@ BAD_FILES = {
     "not a whole number, such as 103": "deny: [{backend: fa, reason: r, platform: {sm: 10.3}}]",
     "not a version range": "deny: [{backend: fa, reason: r, packages: {torch: newest}}]",
     "'sm' has no value": "deny: [{backend: fa, reason: r, platform: {sm: }}]",
+    "packages must be a mapping, not None": "deny: [{backend: fa, reason: r, packages: }]",
     "Upgrade attn-registry": "version: 2",
     "could not determine a constructor": "backend: !!python/object/apply:os.getcwd []",
     "aliases expanded": BOMB,

@@ -104,25 +104,29 @@ def _tile_rows(inputs: Inputs, rules: Rules, fused: Fused | None) -> int:
 
 def _streams(inputs: Inputs) -> bool:
     k = inputs.k
-    large = k.shape[2] >= 2 * KEY_BLOCK and k.shape[1:].numel() * 4 >= _STREAMING_BYTES
-    return large and k.is_cpu and k.dtype == torch.float32 and not inputs.needs_grad
+    return k.is_cpu and streams(k.shape[2], k.shape[1] * k.shape[3], k.dtype) and not inputs.needs_grad
+
+
+def streams(kv_len: int, token_size: int, dtype: torch.dtype) -> bool:
+    return kv_len >= 2 * KEY_BLOCK and dtype == torch.float32 and kv_len * token_size * 4 >= _STREAMING_BYTES
 
 
 def _in_key_blocks(inputs: Inputs, rules: Rules, fused: Fused) -> Result:
     """One query over blocks of keys side by side: all heads of a block are read together, on every core."""
     q, k, v, _, _ = inputs
-    count, whole = k.shape[2] // KEY_BLOCK, k.shape[2] // KEY_BLOCK * KEY_BLOCK
-    run = FusedTiles(fused, rules._replace(left=None, right=None, want_lse=True))
-
-    def blocks(keys: Tensor) -> Tensor:
-        return torch.unflatten(keys[:, :whole], 1, (count, KEY_BLOCK)).transpose(0, 1)
-
-    rows = [run(Inputs(q[b].expand(count, -1, -1, -1), blocks(k[b]), blocks(v[b])), 0) for b in range(len(q))]
-    out, lse = (each.unflatten(0, (-1, count)) for each in joined(rows, 0, True) if each is not None)
-    if whole < k.shape[2]:
-        rest = run(Inputs(q, k[:, :, whole:], v[:, :, whole:]), 0)
+    batch, kv_heads, kv_len, size = k.shape
+    count, whole = kv_len // KEY_BLOCK, kv_len // KEY_BLOCK * KEY_BLOCK
+    folded = q.reshape(batch, 1, kv_heads, -1, size)
+    blocked = (torch.unflatten(each[:, :, :whole], 2, (count, KEY_BLOCK)).transpose(1, 2) for each in (k, v))
+    parts = []
+    for row in zip(folded.expand(-1, count, -1, -1, -1), *blocked, strict=True):
+        parts.append(fused.run(row[0], row[1], row[2], None, False, rules))
+    out, lse = (torch.unflatten(each, 0, (batch, count)) for each in joined(parts, 0, True) if each is not None)
+    if whole < kv_len:
+        rest = fused.run(folded[:, 0], k[:, :, whole:], v[:, :, whole:], None, False, rules)
         out, lse = (torch.cat([a, b[:, None]], 1) for a, b in zip((out, lse), rest, strict=True) if b is not None)
-    return merge_stacked(out, lse, 1)
+    out, lse = merge_stacked(out, lse, 1)
+    return out.reshape(q.shape), lse.reshape(q.shape[:3])
 
 
 def _compact(mask: Tensor | None) -> Tensor | None:

@@ -8,6 +8,7 @@ from attn_registry import Setup
 from attn_registry.toolkit import Batch, Call, Kernel, Result, without_keys
 
 from .dense import attend, joined
+from .direct import attend_directly, suits_direct
 from .paged import Group, attend_group, attend_request, plan_groups, refresh_group
 from .problem import Rules
 
@@ -32,7 +33,13 @@ class _Base(Kernel):
 
 
 class Dense(_Base):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._may_be_direct = self.device.type == "cpu" and suits_direct(setup.spec)
+
     def run(self, call: Call) -> Result:
+        if self._may_be_direct and (out := attend_directly(self.spec, call)) is not None:
+            return out, None
         out, lse = attend(call.q, call.k, call.v, self.rules(call), call.mask, call.sinks, call.alibi_slopes)
         return out, None if lse is None else lse.float()
 

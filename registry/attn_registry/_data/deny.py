@@ -81,7 +81,7 @@ def _conditions(what: str, given: object, readers: Mapping[str, Callable[[Any], 
         if not values or None in values:
             raise AttentionError(f"The condition '{key}' has no value. Give it one, or leave it out.")
         conditions[key] = tuple(map(_versions if readers is None else readers[key], values))
-    return FrozenMap(conditions)
+    return FrozenMap(sorted(conditions.items()))
 
 
 def _versions(value: object) -> str:
@@ -95,6 +95,8 @@ def _versions(value: object) -> str:
 
 
 def _numbers(value: object) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
     text = re.sub(r"(?i)sm_?", "", str(value)).strip()
     if not isinstance(value, numbers.Integral | str) or not re.fullmatch(r"[\d\s<>=!,]+", text):
         raise AttentionError(f"{value!r} is not a whole number, such as 103, or a range of them, such as '>=100'.")

@@ -35,7 +35,7 @@ def load_snapshot(path: Path) -> tuple[Platform, ...]:
         data = None
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise AttentionError(f'{path} is not a snapshot: it lacks "format": "{FORMAT}". {_REMEDY}')
-    if data.get("version") != VERSION:
+    if str(data.get("version")) != str(VERSION):
         raise AttentionError(
             f"The snapshot {path} has format version {data.get('version')!r}, and this release reads "
             f"version {VERSION}. Upgrade attn-registry to read a newer file."

@@ -51,7 +51,10 @@ def _load(catalog: Catalog, path: Path) -> Settings:
 
     content = read_document(path, f"{CONFIG_VARIABLE} file")
     try:
+        if content is None:
+            _warn(path, "It holds no settings. If that is meant, write {} in it.")
         values = _keyed("The file", {} if content is None else content, _KEYS)
+        values = {key: value for key, value in values.items() if value is not None}
         if str(values.get("version", 1)) != "1":
             raise AttentionError(
                 f"It has version {values['version']}, and this release reads 1. Upgrade attn-registry."
@@ -70,7 +73,7 @@ def _load(catalog: Catalog, path: Path) -> Settings:
 
 
 def _keyed(what: str, content: object, keys: Collection[str]) -> dict[str, Any]:
-    """The mapping with its keys folded, and without those that have no value."""
+    """The mapping with its keys folded."""
     if not isinstance(content, Mapping):
         raise AttentionError(f"{what} must be a mapping with keys among {', '.join(keys)}, not {content!r:.60}.")
     values = {}
@@ -78,7 +81,7 @@ def _keyed(what: str, content: object, keys: Collection[str]) -> dict[str, Any]:
         if (key := one_of("key", typed, keys)) in values:
             raise AttentionError(f"The key '{key}' is there twice. Keep one.")
         values[key] = value
-    return {key: value for key, value in values.items() if value is not None}
+    return values
 
 
 def _rules(catalog: Catalog, entries: object, path: Path) -> Iterator[tuple[Target, Deny]]:
