@@ -111,7 +111,7 @@ CASES: list[tuple[str, str, Callable[[Bench], Pair]]] = [
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--device", default=default_device())
     arguments = parser.parse_args()
 

@@ -133,6 +133,8 @@ def test_what_cannot_be_honoured_is_refused():
     for model, message in [(bloom, "no Llama-style"), (t5, "several parts"), (torch.nn.Linear(1, 1), "not Linear")]:
         with pytest.raises(ar.AttentionError, match=message):
             ar.enable(model)
+    with torch.device("meta"), pytest.raises(ar.AttentionError, match="eager attention alone"):
+        ar.enable(transformers.AutoModel.from_config(transformers.AutoConfig.for_model("deepseek_v4", **SIZES)))
     model = tiny()
     ar.enable(model)
     with pytest.raises(ar.AttentionError, match="passed 'output_attentions'"):

@@ -81,6 +81,7 @@ def test_bound_modules_bring_their_own_backends():
     both = registry(backend("wide", {"page_sizes": [128]}, rank=None))
     layers = [ar.Attention(spec, name, "cpu", registry=both) for spec, name in zip(PAIR, ("auto", "wide"), strict=True)]
     assert ar.cache_layout(layers).page_size == 128
+    assert ar.cache_layout(ar.Attention(PAIR[1], "wide", registry=both), platform="h100").page_size == 128
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from imaginary import spec
 def test_spellings_of_one_layer_are_equal():
     one = spec(dtype=torch.bfloat16, num_kv_heads=4, head_size_v=128, causal=False, window=[None, None], needs=[])
     assert {one} == {spec(dtype=" BF16", form="Dense", num_heads=np.int64(4))}
+    assert spec(window=(10**30, 0)) == spec(window=(None, 0))
     assert spec(needs=("lse", "Mask")) == spec(needs={"mask", "lse"})
     assert spec(form="decode", kv_dtype="bf16") == spec(form="decode")
     assert spec(form="decode", kv_dtype=torch.float8_e4m3fn).kv_dtype == "fp8_e4m3"

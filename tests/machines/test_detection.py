@@ -147,6 +147,7 @@ def test_apple(monkeypatch, fresh_detection):
 def test_this_machine_as_torch_sees_it():
     *accelerators, cpu = ar.detect_platforms()
     assert (cpu.kind, cpu.torch) == ("cpu", torch.__version__)
+    assert ar.load_platform(torch.device("cpu")) == cpu
     gpus = [each for each in accelerators if each.kind == "cuda"]
     wanted = map(torch.cuda.get_device_capability, range(torch.cuda.device_count() if torch.version.cuda else 0))
     assert [divmod(each.sm, 10) for each in gpus] == list(wanted)

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 Window = tuple[int | None, int | None]
 
+INT32_MAX = 2**31 - 1
+
 FORMS = ("dense", "varlen", "prefill", "decode")
 PAGED_FORMS = ("prefill", "decode")
 DTYPES = ("float16", "bfloat16", "float32", "float64")
@@ -255,7 +257,7 @@ def finite(what: str, value: object) -> float:
 def _window(window: object) -> Window | None:
     if window is None:
         return None
-    if isinstance(window, numbers.Integral) and int(window) > 0:
+    if isinstance(window, numbers.Integral) and not isinstance(window, bool) and int(window) > 0:
         # Libraries disagree on whether a bare N counts the current token, so we do not guess.
         side = int(window) - 1
         raise AttentionError(
@@ -268,6 +270,8 @@ def _window(window: object) -> Window | None:
         None if side is None else whole("Each side of window that is not None (unbounded)", side, least=0)
         for side in window
     )
+    # No step has that many tokens, and such a side would overflow a kernel's integers.
+    left, right = (None if side is not None and side >= INT32_MAX else side for side in (left, right))
     return None if left is None and right is None else (left, right)
 
 

@@ -62,6 +62,9 @@ def _attention_layers(model: Any) -> list[Any]:
     layers = [module for module in model.modules() if all(hasattr(module, name) for name in _LLAMA_STYLE)]
     if not layers:
         raise _unsupported(model, "it has no Llama-style attention layer")
+    # Such a model may edit its mask as if it were additive, and ours is boolean or absent.
+    if not (model._supports_sdpa or model._supports_flash_attn):
+        raise _unsupported(model, "it is written for eager attention alone")
     return layers
 
 

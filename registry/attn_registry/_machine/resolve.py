@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from .._data.errors import AttentionError
 from .._data.platform import Platform
@@ -15,7 +16,10 @@ from .detect import detect_platforms
 from .named import NAMED_PLATFORMS
 from .snapshot import load_snapshot
 
-PlatformLike: TypeAlias = "Platform | str | os.PathLike[str] | Sequence[PlatformLike] | None"
+if TYPE_CHECKING:
+    import torch
+
+PlatformLike: TypeAlias = "Platform | str | torch.device | os.PathLike[str] | Sequence[PlatformLike] | None"
 
 
 def load_platform(platform: PlatformLike = None) -> Platform:
@@ -39,6 +43,8 @@ def resolve_platforms(platform: PlatformLike) -> tuple[Platform, ...]:
         return (NAMED_PLATFORMS[name],)
     if isinstance(platform, str) and re.fullmatch(r"cuda(:\d+)?", fold(platform)):
         return (device_platform(fold(platform)),)
+    if isinstance(platform, getattr(sys.modules.get("torch"), "device", ())):
+        return (device_platform(str(platform)),)
     if isinstance(platform, str | os.PathLike):
         return _from_snapshot(os.fspath(platform))
     if isinstance(platform, list | tuple) and platform:

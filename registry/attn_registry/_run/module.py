@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from .._data.errors import AttentionError
 from .._data.selection import Selection
 from .._data.spec import Spec, require_spec, whole
+from .._machine.resolve import PlatformLike
 from .._registry.registry import Registry
 from .._select.parsing import OptionsLike, RequestLike
 from .._select.request import capture_request
 from .._select.scope import registry_in_force
+from .._select.select import announced
 from .._select.walk import Decision
 from ..toolkit import Call
 from .binder import binder_for
@@ -164,8 +166,11 @@ class Attention(nn.Module):
             raise AttentionError("The layer has no device yet. Build it with device=, or call bind(model, device).")
         return self._binder.bind(self._device, self._dtype)
 
-    def _decision(self) -> Decision:
-        return self._binding().decision
+    def _decision(self, platform: PlatformLike = None) -> Decision:
+        if platform is None and self._device is not None:
+            return self._binding().decision
+        binder = self._binder
+        return announced(binder.registry._catalog(), self.spec.replace(dtype=self._dtype), platform, binder.request)
 
     def _checked_pages(self, num_pages: int | None) -> int | None:
         if num_pages is not None and not self.spec.paged:

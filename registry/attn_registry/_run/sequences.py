@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from .._data.errors import AttentionError
-from .._data.spec import Spec
+from .._data.spec import INT32_MAX, Spec
 from .._data.text import listed
 from ..toolkit import Indices
 
 Ints: TypeAlias = Tensor | Sequence[int]
 Table: TypeAlias = Tensor | Sequence[Sequence[int]]
 
-INT32_MAX = 2**31 - 1
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
 _REQUIRED = {

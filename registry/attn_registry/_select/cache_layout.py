@@ -10,14 +10,14 @@ from .._data.contract import CACHE_ORDERS, Capability
 from .._data.errors import AttentionError
 from .._data.spec import DTYPE_BYTES, TORCH_DTYPE_NAMES, Spec, require_spec, whole
 from .._data.text import listed, sizes_text
-from .._machine.resolve import PlatformLike, resolve_platforms
+from .._machine.resolve import PlatformLike
 from .._registry.registry import Registry
 from .assess import Assessment, reassess
 from .capabilities import max_pages
 from .parsing import RequestLike
 from .request import capture_request
 from .scope import registry_in_force
-from .select import announce, cached_decision
+from .select import announced
 from .walk import Decision
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ _USUAL_PAGE_SIZE = 16
 
 @runtime_checkable
 class Layer(Protocol):
-    def _decision(self) -> Decision: ...
+    def _decision(self, platform: PlatformLike = None) -> Decision: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,17 +87,14 @@ def cache_layout(
     items = list(specs) if isinstance(specs, Iterable) else [specs]
     if not items:
         raise AttentionError("specs is empty. Pass the specs or Attention modules that share the cache.")
-    if (backend, platform) != (None, None) and any(isinstance(item, Layer) for item in items):
-        raise AttentionError("An Attention module has its own backend and device. Leave out backend and platform.")
+    if backend is not None and any(isinstance(item, Layer) for item in items):
+        raise AttentionError("An Attention module has its own request. Leave out backend.")
     catalog = registry_in_force(registry)._catalog()
 
     def decision(item: Spec | Layer) -> Decision:
         if isinstance(item, Layer):
-            return item._decision()
-        request = capture_request(catalog, backend)
-        found = cached_decision(catalog, require_spec(item), resolve_platforms(platform), request)
-        announce(catalog, found)
-        return found
+            return item._decision(platform)
+        return announced(catalog, require_spec(item), platform, capture_request(catalog, backend))
 
     return agree_on_cache([decision(item).picks for item in items])
 

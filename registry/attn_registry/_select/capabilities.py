@@ -58,7 +58,8 @@ def _gaps(capability: Capability, spec: Spec, siblings: Collection[Capability]) 
     for feature, words in FEATURES.items():
         if feature in spec.features and feature not in capability.features:
             message = f"does not implement {words} ('{feature}') for the {spec.form} form"
-            yield Rejection(feature, message, _ANOTHER)
+            unwanted = " If none are wanted, call it under torch.no_grad()." if feature == "grad" else ""
+            yield Rejection(feature, message, _ANOTHER + unwanted)
 
 
 def newer_than_contract(contract: int, spec: Spec) -> Iterator[Rejection]:

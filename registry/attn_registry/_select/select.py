@@ -64,6 +64,13 @@ def cached_decision(
     return decision
 
 
+def announced(catalog: Catalog, spec: Spec, platform: PlatformLike, request: Request) -> Decision:
+    """A decision that found a backend."""
+    decision = cached_decision(catalog, spec, resolve_platforms(platform), request)
+    announce(catalog, decision)
+    return decision
+
+
 def announce(catalog: Catalog, decision: Decision, cause: BaseException | None = None) -> Selection:
     """Logs a decision the first time that it is acted on, and raises if it found nothing."""
     verdict = decision.verdict
