@@ -21,6 +21,7 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python examples/generate.py --rounds 9
+	$(BIN)/python benchmarks/parallel.py
 
 # The support table covers the packages under plugins/, which stay out of the environment itself.
 docs: $(VENV)/.dev

@@ -1,8 +1,11 @@
 import os
+import sys
 
 import pytest
 import torch
 from hypothesis import settings
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -13,6 +16,7 @@ def _same_start(monkeypatch):
     for name in [name for name in os.environ if name.startswith("ATTN_REGISTRY_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
     torch.manual_seed(0)
 
 

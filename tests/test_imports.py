@@ -21,6 +21,7 @@ LAYERS = [
     "reference",
     "_run",
     "_integrations",
+    "parallel",
     "testing",
     "_cli",
 ]

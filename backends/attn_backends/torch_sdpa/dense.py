@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attn_registry.toolkit import Result, merge_stacked, without_keys
+from attn_registry.toolkit import Result, merge_stacked, with_sinks, without_keys
 
 from .fused import Fused, pick_fused, usable_view
 from .fused_tile import FusedTiles, band
@@ -55,14 +55,6 @@ def joined(parts: Sequence[Result], dim: int, want_lse: bool) -> Result:
         return parts[0]
     lses = [lse for _, lse in parts if lse is not None]
     return torch.cat([out for out, _ in parts], dim), torch.cat(lses, dim) if want_lse else None
-
-
-def with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Result:
-    """A sink is one more key, whose value is zero."""
-    both = torch.stack([lse, sinks.to(lse.dtype).expand_as(lse)])
-    # Merging the values 1 and 0 gives the share of the weight that the real keys keep.
-    share, lse = merge_stacked(torch.stack([torch.ones_like(lse), torch.zeros_like(lse)])[..., None], both)
-    return (out * share).to(out.dtype), lse
 
 
 def solve(inputs: Inputs, rules: Rules) -> Result:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attn_registry.toolkit import Batch, Call, Result, merge_stacked
+from attn_registry.toolkit import Batch, Call, Result, merge_stacked, with_sinks
 
-from .dense import KEY_BLOCK, attend, joined, solve, with_sinks
+from .dense import KEY_BLOCK, attend, joined, solve
 from .fused import pick_fused
 from .gather import gather_blocks, gather_pages
 from .problem import Inputs, Rules

@@ -64,6 +64,11 @@ class Memo(Generic[K, V]):
                 del self._values[next(iter(self._values))]
             return self._values.setdefault(key, value)
 
+    def put(self, key: K, value: V) -> None:
+        with self._lock:
+            self._values.pop(key, None)
+        self.setdefault(key, value)
+
     def fetch(self, key: K, compute: Callable[[], V]) -> V:
         # Computed outside the lock: plugins' code may import modules, or call back into us.
         value = self._values.get(key)

@@ -198,7 +198,7 @@ def bind(model: nn.Module, device: DeviceLike) -> None:
     """Select now, for every `Attention` inside `model`, so that failures come at start-up."""
     if not isinstance(model, nn.Module):
         raise AttentionError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    place = _device(device)
+    place = tensor_device(device)
     for layer in model.modules():
         if isinstance(layer, Attention):
             if place.type != "meta":
@@ -206,7 +206,7 @@ def bind(model: nn.Module, device: DeviceLike) -> None:
             layer._move(place, layer._dtype)
 
 
-def _device(device: DeviceLike) -> torch.device:
+def tensor_device(device: DeviceLike) -> torch.device:
     """The device as its tensors will name it."""
     try:
         place = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)

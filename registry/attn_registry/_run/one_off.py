@@ -28,7 +28,7 @@ WindowLike = Sequence[int | None] | None
 _FP8 = {TORCH_DTYPES[name]: name for name in FP8_DTYPES}
 
 
-def _untraced(function: Callable[P, Any]) -> Callable[P, Any]:
+def untraced(function: Callable[P, Any]) -> Callable[P, Any]:
     """A graph would keep the settings of its first call for ever, so these calls break it instead."""
 
     @wraps(function)
@@ -41,7 +41,7 @@ def _untraced(function: Callable[P, Any]) -> Callable[P, Any]:
     return wrapper
 
 
-@_untraced
+@untraced
 def attention(
     q: Tensor,
     k: Tensor,
@@ -60,10 +60,10 @@ def attention(
 ) -> Any:
     """Attention over (batch, length, heads, head size) tensors. Returns the output, or `(out, lse)`."""
     call = Call(q, k, v, mask, sinks, alibi_slopes, return_lse, dropout)
-    return attend(_binder("dense", call, causal, scale, window, softcap, backend), call, None)
+    return attend(binder_of_call("dense", call, causal, scale, window, softcap, backend), call, None)
 
 
-@_untraced
+@untraced
 def varlen_attention(
     q: Tensor,
     k: Tensor,
@@ -83,12 +83,12 @@ def varlen_attention(
 ) -> Any:
     """Attention over sequences packed as (tokens, heads, head size). The offsets run from 0 to the total."""
     call = Call(q, k, v, None, sinks, alibi_slopes, return_lse, dropout)
-    binder = _binder("varlen", call, causal, scale, window, softcap, backend)
+    binder = binder_of_call("varlen", call, causal, scale, window, softcap, backend)
     sequences = read_sequences(binder.spec, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     return attend(binder, call, Plan(binder, sequences, None, None))
 
 
-@_untraced
+@untraced
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -113,12 +113,14 @@ def paged_attention(
     Without `cu_seqlens_q`, each request has one query.
     """
     call = Call(q, k_cache, v_cache, None, sinks, alibi_slopes, return_lse, 0.0, k_scale, v_scale)
-    binder = _binder("decode" if cu_seqlens_q is None else "prefill", call, causal, scale, window, softcap, backend)
+    binder = binder_of_call(
+        "decode" if cu_seqlens_q is None else "prefill", call, causal, scale, window, softcap, backend
+    )
     sequences = read_sequences(binder.spec, page_table=page_table, kv_lens=kv_lens, cu_seqlens_q=cu_seqlens_q)
     return attend(binder, call, Plan(binder, sequences, None, None))
 
 
-def _binder(
+def binder_of_call(
     form: str,
     call: Call,
     causal: bool | None,

@@ -26,6 +26,8 @@ class Decision:
     picks: tuple[Assessment, ...]
     #: What the user named ahead of the winner, and what failed to start, as keys of `verdict.rejected`.
     gave_way: frozenset[str] = frozenset()
+    #: Every backend or variant that could serve and that the request accepts, best first.
+    acceptable: tuple[str, ...] = ()
 
 
 class _Stage(NamedTuple):
@@ -82,7 +84,8 @@ def decide(
     lost = [*map(catalog.target, failures), *(_skipped(winner, stages[0]) if stages[0].demanded else ())]
     gave_way = frozenset(name for target in lost for name in target if name)
     last = next((at for at, pick in enumerate(picks) if not pick.assessment.call_limits), len(picks))
-    return Decision(selection, tuple(pick.assessment for pick in picks[: last + 1]), gave_way)
+    acceptable = tuple(pick.assessment.candidate.name for pick in picks)
+    return Decision(selection, tuple(pick.assessment for pick in picks[: last + 1]), gave_way, acceptable)
 
 
 def _fallback_reason(catalog: Catalog, request: Request) -> str | None:

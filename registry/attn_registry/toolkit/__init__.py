@@ -1,6 +1,16 @@
 """The half of the backend contract that needs torch. Import it from kernel code, not from a declaration."""
 
 from ._kernel import Batch, Call, Indices, Kernel, Result
-from ._tensors import merge_stacked, visible_keys, without_keys
+from ._tensors import merge_stacked, visible_keys, with_sinks, without_keys
 
-__all__ = ["Batch", "Call", "Indices", "Kernel", "Result", "merge_stacked", "visible_keys", "without_keys"]
+__all__ = [
+    "Batch",
+    "Call",
+    "Indices",
+    "Kernel",
+    "Result",
+    "merge_stacked",
+    "visible_keys",
+    "with_sinks",
+    "without_keys",
+]

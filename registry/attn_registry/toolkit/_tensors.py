@@ -45,3 +45,11 @@ def merge_stacked(outs: Tensor, lses: Tensor, dim: int = 0) -> tuple[Tensor, Ten
     total = weights.sum(dim, keepdim=True).masked_fill(blind, 1)
     out = (outs * (weights / total).unsqueeze(-1)).sum(dim)
     return out.to(outs.dtype), (total.log() + peak).masked_fill(blind, -torch.inf).squeeze(dim)
+
+
+def with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
+    """Adds sinks to a result that was computed without them. A sink is one more key, whose value is zero."""
+    both = torch.stack([lse, sinks.to(lse.dtype).expand_as(lse)])
+    # Merging the values 1 and 0 gives the share of the weight that the real keys keep.
+    share, lse = merge_stacked(torch.stack([torch.ones_like(lse), torch.zeros_like(lse)])[..., None], both)
+    return (out * share).to(out.dtype), lse

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from attn_registry import Setup
-from attn_registry.toolkit import Batch, Call, Kernel, Result, merge_stacked
+from attn_registry.toolkit import Batch, Call, Kernel, Result, with_sinks
 
 from .layout import BLOCK, Layout, lay_out
 
@@ -84,11 +84,7 @@ class Flex(Kernel):
         if lse is None:
             return out, None
         lse = lse.transpose(1, 2).reshape(call.q.shape[:-1])
-        if call.sinks is None:
-            return out, lse
-        # A sink is one more part, with a single key whose value is zero.
-        sinks = call.sinks.float().expand_as(lse)
-        return merge_stacked(torch.stack([out, torch.zeros_like(out)]), torch.stack([lse, sinks]))
+        return (out, lse) if call.sinks is None else with_sinks(out, lse, call.sinks)
 
     def _launch(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, call: Call) -> Result:
         spec = self.spec

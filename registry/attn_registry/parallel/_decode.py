@@ -1,0 +1,178 @@
+"""Decode over a paged cache whose tokens are dealt out to the ranks in turn."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._data.errors import AttentionError
+from .._data.spec import Spec
+from .._data.text import one_of
+from .._run.checks import check_call, check_ranks, require_tensor
+from .._run.dtypes import autocast_dtype, autocast_inputs, cast
+from .._run.merge import merge_attention
+from .._run.one_off import WindowLike, binder_of_call, untraced
+from .._run.sequences import Ints, Table, check_page_ids, reached_pages, read_sequences
+from .._select.parsing import RequestLike
+from ..toolkit import Call, with_sinks
+from ._agreement import Agreement, Proposal, meet
+from ._mesh import Axis, Mesh, communicating
+
+
+@untraced
+def decode_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Table,
+    kv_lens: Ints,
+    *,
+    group: dist.ProcessGroup | None = None,
+    comm: str = "ag_rs",
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+    causal: bool | None = None,
+    scale: float | None = None,
+    window: WindowLike = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    return_lse: bool = False,
+    backend: RequestLike = None,
+) -> Any:
+    """One query for each request. q, sinks, slopes and the result are this rank's slice of the query heads.
+
+    Its cache holds all KV heads for tokens rank, rank + size, ... of every request, and `kv_lens` counts those.
+    """
+    comm = one_of("comm", comm, ("ag_rs", "a2a"))
+    call = Call(q, k_cache, v_cache, None, sinks, alibi_slopes, return_lse, 0.0, k_scale, v_scale)
+    decode = _Decode(Axis.of(group), call)
+    options = (causal, scale, window, softcap, backend)
+    agreement, _ = meet(Mesh(ring=decode.axis), lambda: decode.propose(page_table, kv_lens, comm, options))
+
+    autocast = autocast_dtype(q)
+    with torch.autocast(q.device.type, enabled=False):
+        merge = _gather_and_scatter if comm == "ag_rs" else _all_to_all
+        out, lse = merge(decode.axis, *decode.partial(agreement))
+        out, lse = (out, lse) if sinks is None else with_sinks(out, lse, decode.own_heads("sinks", sinks))
+    out = out.to(call.q.dtype) if autocast is None else cast(out.to(call.q.dtype), autocast)
+    return (out, lse) if return_lse else out
+
+
+class _Decode:
+    def __init__(self, axis: Axis, call: Call) -> None:
+        self.axis, self._call = axis, call
+
+    def own_heads(self, name: str, values: Tensor) -> Tensor:
+        """Values for all ranks' heads are taken too."""
+        heads = self._call.q.shape[1]
+        whole = require_tensor(name, values).shape == (heads * self.axis.size,)
+        values = values[self.axis.rank * heads :][:heads] if whole else values
+        if values.shape != (heads,):
+            raise AttentionError(
+                f"{name} must hold one float for each of q's {heads} heads, not {tuple(values.shape)}."
+            )
+        return values
+
+    def propose(self, page_table: Table, kv_lens: Ints, comm: str, options: tuple[Any, ...]) -> Proposal:
+        """Runs all of the local call's checks, on a stand-in with every rank's heads."""
+        call, size = self._call, self.axis.size
+        check_ranks("decode", call.q, call.k, call.v)
+        if (dtype := autocast_dtype(call.q)) is not None:
+            call.q, _, _ = autocast_inputs(call.q, call.k, call.v, dtype, paged=True)
+        per_head = {name: value for name in ("sinks", "alibi_slopes") if (value := getattr(call, name)) is not None}
+        widened: dict[str, Any] = {name: self.own_heads(name, value).repeat(size) for name, value in per_head.items()}
+        trial = dataclasses.replace(call, q=call.q.repeat(1, size, 1), return_lse=True, **widened)
+        binder = binder_of_call("decode", trial, *options)
+        if "grad" in binder.spec.needs:
+            raise AttentionError("A sharded decode does not implement gradients. Call it under torch.no_grad().")
+        check_call(binder.spec, trial)
+
+        self._left = binder.spec.reach[0]
+        self._spec = binder.spec.replace(causal=True, window=None, needs=set(binder.spec.needs) - {"sinks"})
+        self._sequences = read_sequences(self._spec, page_table=page_table, kv_lens=kv_lens)
+        if len(self._sequences.kv_lens) != len(call.q):
+            raise AttentionError(f"q has {len(call.q)} rows, but kv_lens has {len(self._sequences.kv_lens)}.")
+        specs = tuple(self._windowed(keys) for keys in self._window_shares() if keys != 0)
+        check_page_ids(reached_pages(specs[0], self._sequences, call.k.shape[1]), len(call.k))
+        signature = f"{binder.spec.replace(page_size=None)}, a batch of {len(call.q)}, merged by {comm}"
+        return Proposal(binder.registry, binder.request, call.q.device, specs, signature)
+
+    def partial(self, agreement: Agreement) -> tuple[Tensor, Tensor]:
+        """The result for all query heads over this rank's keys."""
+        call, axis = self._call, self.axis
+        q = axis.gather(call.q).transpose(0, 1).flatten(1, 2)
+        slopes = None
+        if call.alibi_slopes is not None:
+            slopes = axis.gather(self.own_heads("alibi_slopes", call.alibi_slopes).float()).flatten()
+        behind = self._behind() if slopes is not None or len(self._window_shares()) > 1 else [0] * len(q)
+
+        parts = []
+        for keys, lengths in self._by_share(behind):
+            # Neighbouring keys here are a whole round apart in the sequence.
+            local = dataclasses.replace(call, q=q, sinks=None, return_lse=True)
+            local.alibi_slopes = None if slopes is None else slopes * axis.size
+            parts.append(
+                agreement.attend(self._windowed(keys), local, dataclasses.replace(self._sequences, kv_lens=lengths))
+            )
+        out, lse = merge_attention([out for out, _ in parts], [lse for _, lse in parts if lse is not None])
+        if slopes is not None:
+            lse = lse - torch.tensor(behind, device=lse.device)[:, None] * slopes
+        return out.to(torch.promote_types(out.dtype, torch.float32)), lse
+
+    def _window_shares(self) -> list[int | None]:
+        """How many of a window's keys a rank can hold, the most first. None without a window."""
+        if self._left is None:
+            return [None]
+        return list(dict.fromkeys([-(-(self._left + 1) // self.axis.size), (self._left + 1) // self.axis.size]))
+
+    def _windowed(self, keys: int | None) -> Spec:
+        return self._spec if keys is None else self._spec.replace(window=(keys - 1, 0))
+
+    def _by_share(self, behind: list[int]) -> Iterator[tuple[int | None, tuple[int, ...]]]:
+        """A call for each share of the window, in which the requests with the other share are empty."""
+        shares, left = self._window_shares(), self._left
+        own = [shares[0] if left is None or len(shares) == 1 else (left - gap) // self.axis.size + 1 for gap in behind]
+        for keys in shares:
+            if keys != 0:
+                yield (
+                    keys,
+                    tuple(n if share == keys else 0 for n, share in zip(self._sequences.kv_lens, own, strict=True)),
+                )
+
+    def _behind(self) -> list[int]:
+        """For each request, how far this rank's last key is from the query."""
+        size, gaps = self.axis.size, []
+        for request, counts in enumerate(zip(*self.axis.gather_numbers(self._sequences.kv_lens), strict=True)):
+            total = sum(counts)
+            if counts != (dealt := tuple(len(range(rank, total, size)) for rank in range(size))):
+                raise AttentionError(
+                    f"kv_lens[{request}] is {list(counts)} on the ranks, but {total} tokens dealt out in turn give "
+                    f"{list(dealt)}. Rank r must hold tokens r, r + {size}, and so on."
+                )
+            gaps.append((total - 1 - self.axis.rank) % size)
+        return gaps
+
+
+def _by_owner(axis: Axis, tensor: Tensor) -> Tensor:
+    """(batch, all heads, ...) as (ranks, batch, one rank's heads, ...)."""
+    return torch.unflatten(tensor, 1, (axis.size, tensor.shape[1] // axis.size)).transpose(0, 1)
+
+
+def _gather_and_scatter(axis: Axis, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+    total = axis.gather(lse).logsumexp(0)
+    weighted = out * (lse - total.masked_fill(total == -torch.inf, 0)).exp()[..., None]
+    parts = _by_owner(axis, weighted).contiguous()
+    own = torch.empty_like(parts[0])
+    with communicating():
+        dist.reduce_scatter(own, list(parts), group=axis.group)
+    return own, _by_owner(axis, total)[axis.rank]
+
+
+def _all_to_all(axis: Axis, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+    parts = _by_owner(axis, torch.cat([out, lse[..., None].to(out.dtype)], -1))
+    arrived = axis.all_to_all(list(parts[:, None]), [1] * axis.size)
+    return merge_attention(arrived[..., :-1], arrived[..., -1])
