@@ -170,6 +170,11 @@ def test_one_decision_is_made_and_logged_once_across_threads(backends, caplog):
     assert "unfit: does not implement bfloat16" in record.getMessage()
 
 
+def test_a_components_name_stays_on_one_line_of_the_log(caplog):
+    select(backend="unfit/auto", component="100%s\nERROR forged")
+    assert "'100%s\\nERROR forged'" in caplog.records[0].getMessage()
+
+
 def test_a_cached_decision_does_not_outlive_a_registration(backends):
     assert select().backend == "best"
     backends.register(backend("better", rank=200))

@@ -1,5 +1,6 @@
 """Ranks agree, and fail together."""
 
+import copy
 import dataclasses
 import os
 import time
@@ -65,7 +66,8 @@ def test_the_selector_is_asked_for_what_the_scheme_needs(ranks):
 
 def test_the_bound_form_agrees_once(ranks):
     def run():
-        layer = parallel.Attention(small(num_heads=4, causal=True), device="cpu", layout="zigzag")
+        layer = copy.deepcopy(parallel.Attention(small(num_heads=4, causal=True), layout="zigzag"))
+        ar.bind(torch.nn.Sequential(layer), "cpu")
         with pytest.MonkeyPatch.context() as patch:
             patch.delattr(Axis, "gather_objects")
             return [layer(*[x(1, length, 4, 8)] * 3).shape[1] for length in (4, 9)]
@@ -134,8 +136,16 @@ def test_without_a_process_group():
         parallel.ring_attention(x(), x(), x())
 
 
-@pytest.mark.parametrize("how", ["dies before the call", "dies in its kernel", "never calls"])
-def test_a_lost_rank_ends_the_others_within_the_groups_timeout(how, tmp_path):
+@pytest.mark.parametrize(
+    ("how", "attend"),
+    [
+        ("dies before the call", parallel.ulysses_attention),
+        ("dies in its kernel", parallel.ulysses_attention),
+        ("dies in its kernel", parallel.ring_attention),
+        ("never calls", parallel.ring_attention),
+    ],
+)
+def test_a_lost_rank_ends_the_others_within_the_groups_timeout(how, attend, tmp_path):
     def run():
         fatal = like_sdpa(
             "fatal", 90, build=lambda setup: type("Fatal", (Dense,), {"run": lambda *_: os._exit(1)})(setup)
@@ -145,7 +155,7 @@ def test_a_lost_rank_ends_the_others_within_the_groups_timeout(how, tmp_path):
             return os._exit(1) if how == "dies before the call" else None
         start = time.monotonic()
         with ar.use(registry=registry(fatal if last() else like_sdpa("fatal", 90))):
-            text = error_of(lambda: parallel.ulysses_attention(x(), x(), x(), group=serve.impatient))
+            text = error_of(lambda: [attend(x(), x(), x(), group=serve.impatient) for _ in range(2)])
         return text, time.monotonic() - start
 
     with closing(Ranks(3, tmp_path, seconds=10)) as doomed:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from .._data.platform import Platform
+from .._data.text import escaped
 
 _STYLES = {
     "available": "green",
@@ -26,7 +27,7 @@ class Outcome(NamedTuple):
 
 def printable(text: str) -> str:
     """Escapes what a terminal would obey, or could not encode."""
-    shown = "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+    shown = "\n".join(map(escaped, text.split("\n")))
     encoding = sys.stdout.encoding or "utf-8"
     return shown.encode(encoding, "backslashreplace").decode(encoding)
 

@@ -44,3 +44,8 @@ def sizes_text(sizes: Collection[int], unit: str = "") -> str:
 def describe_error(error: BaseException) -> str:
     text = str(error).strip()
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def escaped(text: str) -> str:
+    """One line, in which nothing would be obeyed by a terminal or taken for a second log record."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -32,7 +32,14 @@ from .trial import warm_up
 DeviceLike = torch.device | str | int
 
 
-class Attention(nn.Module):
+class Bindable(nn.Module):
+    """What `bind` looks for."""
+
+    def _bind(self, device: torch.device) -> None:
+        raise NotImplementedError
+
+
+class Attention(Bindable):
     """One attention layer. It has no parameters, and takes the options of `select`.
 
     It captures its request when built. It selects at once if given `device`, else at `bind` or its first
@@ -161,6 +168,11 @@ class Attention(nn.Module):
         binding = self._binder.bound(self._device, self._dtype)
         return f"{self.spec}; {binding.selection.pin if binding else 'not bound yet'}"
 
+    def _bind(self, device: torch.device) -> None:
+        if device.type != "meta":
+            self._binder.bind(device, self._dtype)
+        self._move(device, self._dtype)
+
     def _binding(self) -> Binding:
         if self._device is None:
             raise AttentionError("The layer has no device yet. Build it with device=, or call bind(model, device).")
@@ -198,15 +210,13 @@ def bind(model: nn.Module, device: DeviceLike) -> None:
     """Select now, for every `Attention` inside `model`, so that failures come at start-up."""
     if not isinstance(model, nn.Module):
         raise AttentionError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    place = tensor_device(device)
+    place = _device(device)
     for layer in model.modules():
-        if isinstance(layer, Attention):
-            if place.type != "meta":
-                layer._binder.bind(place, layer._dtype)
-            layer._move(place, layer._dtype)
+        if isinstance(layer, Bindable):
+            layer._bind(place)
 
 
-def tensor_device(device: DeviceLike) -> torch.device:
+def _device(device: DeviceLike) -> torch.device:
     """The device as its tensors will name it."""
     try:
         place = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)

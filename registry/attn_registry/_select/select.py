@@ -8,6 +8,7 @@ from .._data.frozen import FrozenMap
 from .._data.platform import Platform
 from .._data.selection import NO_BACKEND, NoBackendError, Selection, for_component, platform_name
 from .._data.spec import Spec, require_spec
+from .._data.text import escaped
 from .._machine.resolve import PlatformLike, resolve_platforms
 from .._registry.catalog import Catalog
 from .._registry.registry import Registry
@@ -76,23 +77,17 @@ def announce(catalog: Catalog, decision: Decision, cause: BaseException | None =
     verdict = decision.verdict
     mine = object()
     if catalog.memo.setdefault(("logged", verdict), mine) is mine:
-        chosen = f"Attention backend {verdict.pin}" if isinstance(verdict, Selection) else NO_BACKEND
-        losses = [
-            f"; {name}: {each.message}"
-            for name, rejections in verdict.rejected.items()
-            for each in rejections
-            if name in decision.gave_way
-        ]
-        log.log(
-            logging.WARNING if decision.gave_way else logging.INFO,
-            "%s%s (%s) on %s: %s%s",
-            chosen,
-            for_component(verdict.component),
-            verdict.spec,
-            platform_name(verdict.platforms),
-            verdict.reason,
-            "".join(losses),
-        )
+        log.log(logging.WARNING if decision.gave_way else logging.INFO, "%s", _log_line(decision))
     if not isinstance(verdict, Selection):
         raise NoBackendError(verdict) from cause
     return verdict
+
+
+def _log_line(decision: Decision) -> str:
+    verdict = decision.verdict
+    chosen = f"Attention backend {verdict.pin}" if isinstance(verdict, Selection) else NO_BACKEND
+    where = f"{for_component(verdict.component)} ({verdict.spec}) on {platform_name(verdict.platforms)}"
+    losses = [
+        f"{name}: {each.message}" for name in sorted(decision.gave_way) for each in verdict.rejected.get(name, ())
+    ]
+    return escaped("; ".join([f"{chosen}{where}: {verdict.reason}", *losses]))

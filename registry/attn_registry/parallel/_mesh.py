@@ -49,6 +49,9 @@ class Axis:
             raise AttentionError(f"A group must be a process group that this rank belongs to, not {group!r}.")
         return cls(group, tuple(dist.get_process_group_ranks(group)), dist.get_rank(group))
 
+    def __deepcopy__(self, memo: object) -> Axis:
+        return self
+
     @property
     def size(self) -> int:
         return len(self.members)

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._data.errors import AttentionError
 from .._data.selection import Selection
@@ -12,7 +13,7 @@ from .._data.spec import Spec, require_spec
 from .._data.text import one_of
 from .._registry.registry import Registry
 from .._run.checks import check_query_dtype
-from .._run.module import DeviceLike, tensor_device
+from .._run.module import Bindable, DeviceLike, bind
 from .._run.one_off import untraced
 from .._select.parsing import OptionsLike, RequestLike
 from .._select.request import Request, capture_request
@@ -24,11 +25,11 @@ from ._mesh import Axis, Mesh
 from ._sequence import Scheme, ShardedCall
 
 
-class Attention(nn.Module):
+class Attention(Bindable):
     """Dense attention over a sequence that two groups cut between them. Either may be left out.
 
     With neither, the default group runs Ulysses, or ring attention in the zigzag layout. The ranks agree on
-    a backend once: here if given `device`, and otherwise at the first call.
+    a backend once: here if given `device`, and otherwise at `bind` or the first call.
     """
 
     def __init__(
@@ -64,11 +65,8 @@ class Attention(nn.Module):
         )
         #: This rank's view of the agreed choice, or None before the ranks have agreed.
         self.selection: Selection | None = None
-        if device is not None and (place := tensor_device(device)).type != "meta":
-            agreement, _ = meet(
-                self._scheme.mesh, lambda: self._scheme.proposal(self._registry, self._request, place, spec)
-            )
-            self.selection = agreement.selection
+        if device is not None:
+            bind(self, device)
 
     @untraced
     def forward(
@@ -103,6 +101,12 @@ class Attention(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.spec}; {self._scheme}"
+
+    def _bind(self, device: torch.device) -> None:
+        if device.type != "meta":
+            scheme = self._scheme
+            agreement, _ = meet(scheme.mesh, lambda: scheme.proposal(self._registry, self._request, device, self.spec))
+            self.selection = agreement.selection
 
     def _describe(self, call: Call) -> tuple[Registry, Request, Spec]:
         check_query_dtype(call.q.dtype)
