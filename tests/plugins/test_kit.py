@@ -135,6 +135,8 @@ def test_the_command(capsys):
         ]
         assert "planted: 0 of" in err
         assert main(["verify", "--backend", "elsewhere"]) == 1
+        assert main(["verify", "--platform", "h100"]) == 2
+        assert "no device 'h100' here" in capsys.readouterr().err
 
         made.unregister("planted")
         made.register(FAULTS["ignored window"][0])

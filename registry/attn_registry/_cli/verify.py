@@ -20,7 +20,11 @@ _SECONDS_BETWEEN_LINES = 5
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--backend", action="append", metavar="NAME", help="a backend or variant; may be repeated (default: all)")
-    add("--device", help="as in cpu or cuda:1 (default: the first that each backend supports)")
+    add(
+        "--device",
+        "--platform",
+        help="one that is here, as in cpu or cuda:1 (default: the first that each backend supports)",
+    )
     add("--deep", action="store_true", help="also long sequences, more sizes, and options in every dtype")
     add("--timeout", type=float, default=300, metavar="SECONDS", help="the limit for each case (default: 300)")
     add("--backend-options", type=json.loads, metavar="JSON", help='as in \'{"NAME": {"OPTION": 1}}\'')
