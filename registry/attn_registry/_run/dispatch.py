@@ -1,6 +1,7 @@
 """One eager call: check it, find its kernel and plan, and run it."""
 
 import torch
+from torch.nn.functional import pad
 
 from .._data.errors import AttentionError
 from .._data.findings import Extent
@@ -89,7 +90,5 @@ def _run_padded(route: Route, call: Call) -> Result:
     used, keys = sum(batch.q_lens), None if batch.page_size else sum(batch.kv_lens)
     call.q, call.k, call.v = call.q[:used], call.k[:keys], call.v[:keys]
     out, lse = _run(route, call)
-    pad = torch.nn.functional.pad
-    return pad(out, (0, 0, 0, 0, 0, rows - used)), None if lse is None else pad(
-        lse, (0, 0, 0, rows - used), value=-torch.inf
-    )
+    out = pad(out, (0, 0, 0, 0, 0, rows - used))
+    return out, None if lse is None else pad(lse, (0, 0, 0, rows - used), value=-torch.inf)

@@ -132,7 +132,9 @@ class Attention(Bindable):
             page_table=page_table,
             kv_lens=kv_lens,
         )
-        return self._prepared(Plan(self._binder, sequences, metadata, self._checked_pages(num_pages)))
+        plan = Plan(self._binder, sequences, metadata, self._checked_pages(num_pages))
+        plan._start(self._binding_if_placed())
+        return plan
 
     def graph_plan(
         self,
@@ -156,7 +158,7 @@ class Attention(Bindable):
         tokens = batch_size if max_tokens is None else whole("max_tokens", max_tokens)
         bounds = Bounds(batch_size, whole("max_kv_len", max_kv_len), tokens)
         plan = GraphPlan(self._binder, bounds, metadata, self._checked_pages(num_pages))
-        self._prepared(plan)
+        plan._start(self._binding_if_placed())
         return plan
 
     def warmup(self) -> None:
@@ -189,9 +191,8 @@ class Attention(Bindable):
             raise AttentionError(f"num_pages has no meaning in the {self.spec.form} form, which has no cache.")
         return None if num_pages is None else whole("num_pages", num_pages, least=0)
 
-    def _prepared(self, plan: Plan) -> Plan:
-        plan._start(None if self._device is None else self._binding())
-        return plan
+    def _binding_if_placed(self) -> Binding | None:
+        return None if self._device is None else self._binding()
 
     def _move(self, device: torch.device | None, dtype: torch.dtype) -> None:
         if device != self._device or dtype != self._dtype:

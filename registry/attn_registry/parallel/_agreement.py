@@ -10,6 +10,7 @@ import torch
 
 from .._data.errors import AttentionError
 from .._data.findings import Rejection
+from .._data.platform import Platform
 from .._data.selection import NO_BACKEND, NoBackendError, Selection, for_component
 from .._data.spec import Spec
 from .._data.text import describe_error, listed
@@ -36,6 +37,10 @@ class Proposal(NamedTuple):
     #: What must be the same on every rank, in words.
     signature: str
     lengths: tuple[int, int] = (0, 0)
+
+    @property
+    def platforms(self) -> tuple[Platform]:
+        return (device_platform(str(self.device)),)
 
 
 @dataclass(frozen=True)
@@ -68,9 +73,7 @@ def meet(mesh: Mesh, propose: Callable[[], Proposal]) -> tuple[Agreement, list[l
         proposal, fault = propose(), None
     except Exception as error:
         proposal, fault = None, error
-    key = proposal and ("agreement", mesh.ring.members, mesh.ulysses.members, *proposal[1:4])
-    memo = proposal and proposal.registry._catalog().memo
-    known: Agreement | None = memo.get(key) if memo is not None and key else None
+    known: Agreement | None = proposal.registry._catalog().memo.get(_key(mesh, proposal)) if proposal else None
     own = [_digest(proposal and proposal.signature), _digest(known.selection.pin if known else None)]
     table = mesh.gather_numbers([*own, *(proposal.lengths if proposal else (0, 0))])
     signatures, choices = ({row[column] for rows in table for row in rows} for column in (0, 1))
@@ -82,9 +85,12 @@ def meet(mesh: Mesh, propose: Callable[[], Proposal]) -> tuple[Agreement, list[l
         raise AttentionError(f"The ranks make different calls. Give them the same arguments.\n{_by_rank(calls)}")
     if known is None or len(choices) > 1:
         known = _agree(mesh, proposal)
-        assert memo is not None and key  # noqa: PT018
-        memo.put(key, known)
+        proposal.registry._catalog().memo.put(_key(mesh, proposal), known)
     return known, [[row[2:] for row in rows] for rows in table]
+
+
+def _key(mesh: Mesh, proposal: Proposal) -> tuple[object, ...]:
+    return "agreement", mesh.ring.members, mesh.ulysses.members, proposal.request, proposal.device, proposal.specs
 
 
 def _digest(text: str | None) -> int:
@@ -121,15 +127,15 @@ def _agree(mesh: Mesh, proposal: Proposal) -> Agreement:
 
 
 def _offer(proposal: Proposal, failures: Mapping[str, Rejection]) -> _Offer:
-    catalog, platform = proposal.registry._catalog(), device_platform(str(proposal.device))
-    decisions = [cached_decision(catalog, spec, (platform,), proposal.request, failures) for spec in proposal.specs]
+    catalog, platforms = proposal.registry._catalog(), proposal.platforms
+    decisions = [cached_decision(catalog, spec, platforms, proposal.request, failures) for spec in proposal.specs]
     names = [name for name in decisions[0].acceptable if all(name in each.acceptable for each in decisions)]
     reasons: dict[str, list[str]] = {}
     for decision in decisions:
         for name, rejections in decision.verdict.rejected.items():
             found = [str(each) for each in rejections if name not in decision.acceptable]
             reasons[name] = list(dict.fromkeys([*reasons.get(name, []), *found]))
-    return _Offer(names, {name: found for name, found in reasons.items() if found}, str(platform))
+    return _Offer(names, {name: found for name, found in reasons.items() if found}, str(platforms[0]))
 
 
 def _pinned(proposal: Proposal, names: Sequence[str]) -> Request:
@@ -139,10 +145,10 @@ def _pinned(proposal: Proposal, names: Sequence[str]) -> Request:
 
 def _start(proposal: Proposal, name: str) -> Rejection | None:
     """Constructs the kernels now, while a failure can still be told to the others."""
-    catalog, platform = proposal.registry._catalog(), device_platform(str(proposal.device))
+    catalog, platforms = proposal.registry._catalog(), proposal.platforms
     try:
         for spec in proposal.specs:
-            construct(catalog, spec, (platform,), _pinned(proposal, [name]))
+            construct(catalog, spec, platforms, _pinned(proposal, [name]))
     except NoBackendError as error:
         return Rejection("constructor", f"failed to start: {describe_error(error.__cause__ or error)}")
     return None
@@ -152,7 +158,7 @@ def _settled(
     proposal: Proposal, common: Sequence[str], offers: Mapping[int, _Offer], failures: Mapping[str, Rejection]
 ) -> Agreement:
     """The selection shows why this rank's own favourites lost."""
-    catalog, platforms = proposal.registry._catalog(), (device_platform(str(proposal.device)),)
+    catalog, platforms = proposal.registry._catalog(), proposal.platforms
     own = cached_decision(catalog, proposal.specs[0], platforms, proposal.request, failures).acceptable
     lost = dict(failures)
     for name in own[: own.index(common[0])]:
