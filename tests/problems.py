@@ -136,18 +136,19 @@ class Draw:
         return self.dense() if form == "dense" else self.varlen() if form == "varlen" else self.paged(form == "decode")
 
 
-def check(draw, form, grad=False, disguise=lambda tensor: tensor):
-    """Runs one random problem through torch_sdpa and the reference."""
+def check(draw, form, grad=False, disguise=lambda tensor: tensor, backend="torch_sdpa", bias_grad=True):
+    """Runs one random problem through a backend and the reference."""
     name = {"dense": "attention", "varlen": "varlen_attention"}.get(form, "paged_attention")
     arguments = draw.arguments(form)
     extras = [each for each in draw.options.values() if torch.is_tensor(each) and each.is_floating_point()]
+    extras = [each for each in extras if bias_grad or each is draw.options["sinks"]]
     leaves = [each for each in (*arguments[:3], *extras) if grad and (each is arguments[2] or draw.chance(0.7))]
     for leaf in leaves:
         leaf.requires_grad_()
     before = [each.detach().double().cpu().clone() for each in arguments[:3]] if draw.device != "mps" else None
 
     given = (*map(disguise, arguments[:3]), *arguments[3:])
-    result = getattr(ar, name)(*given, **draw.options, return_lse=draw.return_lse, backend="torch_sdpa")
+    result = getattr(ar, name)(*given, **draw.options, return_lse=draw.return_lse, backend=backend)
     expected = getattr(reference, name)(*arguments, **draw.options)
     assert_matches(result, expected, draw.dtype)
     if grad:

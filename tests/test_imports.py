@@ -87,4 +87,8 @@ def test_backends_use_only_the_public_api_and_not_each_other():
     for path in root.glob("attn_backends/*/**/*.py"):
         for top, *rest in imports(path, root):
             assert top != "attn_registry" or rest in ([], ["toolkit"]), (path, rest)
-            assert top != "attn_backends" or rest[0] == path.relative_to(root).parts[1], (path, rest)
+            # A module with a leading underscore is no backend, and may be shared.
+            assert top != "attn_backends" or rest[0][0] == "_" or rest[0] == path.relative_to(root).parts[1], (
+                path,
+                rest,
+            )

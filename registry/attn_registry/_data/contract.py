@@ -79,8 +79,11 @@ class Package:
     module: str | None = None
     #: The install command, if it is not plain pip; or a function that fits one to the platform.
     install: str | Callable[[Platform], str] | None = None
+    #: Other distributions that are the same package, such as a build for another vendor. Any one will do.
+    also_named: Collection[str] = ()
 
     def __post_init__(self) -> None:
+        set_fields(self, also_named=_many("also_named", self.also_named, str))
         if not all(isinstance(each, str) and each for each in (self.distribution, self.checked, self.module or "-")):
             raise PluginError(f"A Package's distribution, checked version and module must be strings: {self!r}.")
         check_range(self.versions)

@@ -42,12 +42,14 @@ def with_imports_tried(catalog: Catalog, platforms: Sequence[Platform], deny: Ru
 
 def _read(catalog: Catalog, platform: Platform, deny: Rules) -> Platform:
     parts = [part for candidate in catalog.candidates for part in candidate.parts]
-    distributions = {package.distribution for part in parts for package in part.packages}
+    packages = [package for part in parts for package in part.packages]
     rules = [*(rule for part in parts for rule in part.deny), *(rule for _, rule in deny)]
-    distributions.update(name for rule in rules for name in rule.packages)
+    spellings: dict[str, list[str]] = {name: [name] for rule in rules for name in rule.packages}
+    for package in packages:
+        spellings.setdefault(package.distribution, [package.distribution]).extend(package.also_named)
     facts = {fact.name: fact for part in parts for fact in part.facts}
     return platform.filled(
-        {name: installed_version(name) for name in sorted(distributions)},
+        {name: next(filter(None, map(installed_version, spellings[name])), None) for name in sorted(spellings)},
         {name: _read_fact(fact) for name, fact in facts.items()},
     )
 

@@ -1,7 +1,7 @@
 """The half of the backend contract that needs torch. Import it from kernel code, not from a declaration."""
 
 from ._kernel import Batch, Call, Indices, Kernel, Result
-from ._tensors import merge_stacked, visible_keys, with_sinks, without_keys
+from ._tensors import aligned, is_aligned, merge_stacked, visible_keys, with_sinks, without_keys
 
 __all__ = [
     "Batch",
@@ -9,6 +9,8 @@ __all__ = [
     "Indices",
     "Kernel",
     "Result",
+    "aligned",
+    "is_aligned",
     "merge_stacked",
     "visible_keys",
     "with_sinks",

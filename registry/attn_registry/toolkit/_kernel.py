@@ -73,6 +73,11 @@ class Call:
     #: What `Kernel.plan` returned for this batch.
     state: Any = None
 
+    @property
+    def needs_grad(self) -> bool:
+        tensors = (self.q, self.k, self.v, self.mask, self.sinks, self.alibi_slopes)
+        return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+
 
 class Kernel(ABC):
     """One backend, set up for one spec on one device. Layers of that spec share it, across threads too.

@@ -1,7 +1,20 @@
 """Tensor helpers that more than one backend needs."""
 
+import math
+
 import torch
 from torch import Tensor
+
+
+def is_aligned(tensor: Tensor, elements: int = 8) -> bool:
+    """Whether its last axis is contiguous, and every row starts on a multiple of `elements`."""
+    *outer, last = tensor.stride()
+    return last == 1 and math.gcd(elements, tensor.storage_offset(), *outer) == elements
+
+
+def aligned(tensor: Tensor, elements: int = 8) -> Tensor:
+    """The tensor, or a contiguous copy if a kernel's wide loads would misread it."""
+    return tensor if is_aligned(tensor, elements) else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def visible_keys(

@@ -1,0 +1,111 @@
+"""triton: our own kernels, for the options that vendor kernels refuse, on NVIDIA and AMD cards."""
+
+import os
+import shutil
+from collections.abc import Iterator
+
+from attn_registry import Backend, Capability, Fact, Hardware, Package, Platform, Rank, Rejection, Setup, hookimpl
+
+_AMD = Hardware("rocm", archs=("gfx90a", "gfx942", "gfx950"))
+_DTYPES = ("float16", "bfloat16", "float32")
+_HEAD_SIZES = range(1, 257)
+_SCORING = (
+    *("causal", "gqa", "head_size_v", "window", "noncausal_window", "nonpositive_scale"),
+    *("softcap", "alibi", "sinks", "lse", "deterministic", "cuda_graph"),
+)
+_TRAINING = ("grad", "lse_grad")
+# What the smallest tile of the kernel for dK and dV takes, at head size 256 in float32.
+_WIDEST_BACKWARD_BYTES = 66_560
+
+
+def _interpreter_switch() -> str | None:
+    # The spellings that Triton itself takes for true.
+    return "on" if os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y") else None
+
+
+def _c_compiler() -> str | None:
+    names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang", "cl"]
+    return next((os.path.basename(name) for name in names if shutil.which(name)), None)
+
+
+def _requires(platform: Platform) -> Iterator[Rejection]:
+    if platform.facts["triton_interpreter"]:
+        return
+    if platform.kind == "cpu":
+        hint = "To try its kernels there, slowly, set TRITON_INTERPRET=1 and request it by name."
+        yield Rejection("hardware", "runs on a CPU only in Triton's interpreter, which is off", hint)
+    elif not platform.facts["triton_c_compiler"]:
+        message = "needs a C compiler for Triton's launcher, and found none"
+        yield Rejection("missing_compiler", message, "Install gcc or clang, or name one in CC.")
+
+
+def _limits(setup: Setup) -> Iterator[Rejection]:
+    spec, platform = setup.spec, setup.platform
+    room = platform.shared_memory_bytes or _WIDEST_BACKWARD_BYTES
+    widest = spec.dtype == "float32" and max(spec.head_size, spec.head_size_v) > 128
+    if widest and "grad" in spec.needs and room < _WIDEST_BACKWARD_BYTES:
+        message = (
+            f"needs {_WIDEST_BACKWARD_BYTES:,} B of shared memory for float32 gradients above head size 128, "
+            f"found {room:,}"
+        )
+        yield Rejection("shared_memory", message, "Use float16, or another backend.")
+    if spec.dtype == "bfloat16" and platform.facts["triton_interpreter"]:
+        message = "does not implement bfloat16 in Triton's interpreter, which multiplies it wrongly"
+        yield Rejection("dtype", message, "Use float16 or float32.")
+    elif spec.dtype == "bfloat16" and platform.sm == 75:
+        yield Rejection("dtype", "does not implement bfloat16 on SM75, which has no such type", "Use float16.")
+
+
+def _rank(setup: Setup) -> Rank | None:
+    spec, platform = setup.spec, setup.platform
+    if platform.facts["triton_interpreter"]:
+        return None
+    tensor_cores = spec.dtype != "float32" and platform.sm != 75
+    if spec.form == "dense" and spec.features.isdisjoint({"window", "softcap", "alibi", "sinks", "lse_grad"}):
+        return Rank(9, "torch has a fused kernel for this, with nothing to compile")
+    if not tensor_cores:
+        return Rank(20, "one fused kernel, though without tensor cores")
+    return Rank(50, "one fused kernel, with no vendor package")
+
+
+def _install(platform: Platform) -> str:
+    # torch pins its Triton, and brings the right one along.
+    if platform.kind == "rocm" and platform.rocm:
+        return f"pip install torch --index-url https://download.pytorch.org/whl/rocm{platform.rocm}"
+    return "pip install 'triton>=3.6'"
+
+
+@hookimpl
+def attention_backends() -> Iterator[Backend]:
+    yield Backend(
+        name="triton",
+        aliases="triton_attn",
+        summary="our own Triton kernels; every form, and all options but dropout",
+        hardware=(Hardware("cuda", sm=(75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)), _AMD, "cpu"),
+        packages=(
+            Package(
+                "triton",
+                checked="3.9.0",
+                versions=">=3.6",
+                module="triton",
+                install=_install,
+                also_named=("triton-rocm", "pytorch-triton-rocm", "pytorch-triton", "triton-windows"),
+            ),
+        ),
+        facts=(Fact("triton_interpreter", _interpreter_switch), Fact("triton_c_compiler", _c_compiler, "gcc")),
+        requires=_requires,
+        capabilities=(
+            Capability(forms="dense", dtypes=_DTYPES, head_sizes=_HEAD_SIZES, features=(*_SCORING, *_TRAINING, "mask")),
+            Capability(forms="varlen", dtypes=_DTYPES, head_sizes=_HEAD_SIZES, features=(*_SCORING, *_TRAINING)),
+            Capability(
+                forms=("prefill", "decode"),
+                dtypes=_DTYPES,
+                head_sizes=_HEAD_SIZES,
+                features=_SCORING,
+                kv_dtypes=("fp8_e4m3", "fp8_e5m2"),
+            ),
+        ),
+        limits=_limits,
+        rank=_rank,
+        build="attn_backends.triton.adapter:build",
+    )

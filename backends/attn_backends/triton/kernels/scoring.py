@@ -1,0 +1,133 @@
+"""Which blocks a tile visits, and its scores there. Every kernel shares this, forward and backward."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .addressing import Sequence
+from .problem import Problem, narrow, wide
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+
+
+class Span(NamedTuple):
+    """The keys or rows from `first` up to `end`. In the blocks from `inner` up to `inner_end`, none is hidden."""
+
+    first: tl.tensor
+    end: tl.tensor
+    inner: tl.tensor
+    inner_end: tl.tensor
+
+
+@triton.jit
+def reach_of(
+    problem: Problem, sequence: Sequence, low: tl.tensor, high: tl.tensor, OF_KEYS: tl.constexpr, S: tl.constexpr
+) -> Span:
+    """The keys that the tokens `low` to `high` see; or, OF_KEYS, the tokens that see the keys `low` to `high`."""
+    shift = sequence.kv_len - sequence.q_len
+    if OF_KEYS:
+        low, high, total = low - shift, high - shift, sequence.q_len
+        before, after = narrow(problem.right), narrow(problem.left)
+    else:
+        low, high, total = low + shift, high + shift, sequence.kv_len
+        before, after = narrow(problem.left), narrow(problem.right)
+    first, inner, end, inner_end = total * 0, total * 0, total, total
+    if S.has_right if OF_KEYS else S.has_left:
+        first, inner = _within(low - before, 0, total), _within(high - before, 0, total)
+    if S.has_left if OF_KEYS else S.has_right:
+        end, inner_end = _within(high + after + 1, 0, total), _within(low + after + 1, 0, total)
+    return Span(first, end, inner, inner_end)
+
+
+@triton.jit
+def blocks_of(span: Span, EDGE: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A loop's start and end, and a gap for `past_gap`. The edges on both sides of the inner blocks share a loop."""
+    start = span.first // BLOCK * BLOCK
+    inner = tl.cdiv(tl.maximum(span.inner, span.first), BLOCK) * BLOCK
+    gap = tl.maximum(tl.minimum(span.inner_end, span.end) // BLOCK * BLOCK - inner, 0)
+    if EDGE:
+        end = tl.where(span.end > span.first, span.end - gap, start)
+    else:
+        start, end = inner, inner + gap
+    return start, end, inner, gap
+
+
+@triton.jit
+def past_gap(at: tl.tensor, inner: tl.tensor, gap: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
+    return tl.where(at >= inner, at + gap, at) if EDGE else at
+
+
+@triton.jit
+def loadable(key: tl.tensor, span: Span, EDGE: tl.constexpr) -> tl.tensor:
+    """Keys outside the span repeat its ends. Their own slots may hold NaN, which a weight of 0 would not hide."""
+    return _within(key, span.first, span.end - 1) if EDGE else key
+
+
+@triton.jit
+def score_unit(problem: Problem, S: tl.constexpr) -> tl.tensor:
+    """What turns a result of `scores` into a base-2 logit."""
+    return problem.scale * LOG2_E if S.folded else 1.0
+
+
+@triton.jit
+def scores(
+    problem: Problem,
+    sequence: Sequence,
+    dots: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
+    key: tl.tensor,
+    EDGE: tl.constexpr,
+    S: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Scores from q.k, and the soft cap's derivative. The indices broadcast to the tile, which may lie either way."""
+    position = token + (sequence.kv_len - sequence.q_len)
+    score, derivative = dots, 1.0
+    if S.has_softcap:
+        capped = _tanh(dots * (problem.scale / problem.softcap))
+        score, derivative = capped * (problem.softcap * LOG2_E), 1 - capped * capped
+    elif not S.folded:
+        score = dots * (problem.scale * LOG2_E)
+    if problem.slopes is not None:
+        slope = tl.load(problem.slopes + head).to(tl.float32) * LOG2_E
+        score -= slope * tl.abs(position - key).to(tl.float32)
+
+    if S.mask != "":
+        mask = problem.mask
+        row = sequence.index * wide(mask.outer) + token * wide(mask.token) + head * wide(mask.head)
+        given = tl.load(mask.data + row + key, mask=key < sequence.kv_len, other=0)
+        if S.mask == "boolean":
+            score = tl.where(given != 0, score, -float("inf"))
+        else:
+            # Models mask with the lowest finite float, which must not overflow on its way to base 2.
+            bias = given.to(tl.float32)
+            score += tl.where(bias == -float("inf"), bias, tl.maximum(bias, -2e38) * LOG2_E)
+
+    if EDGE:
+        last = sequence.kv_len - 1
+        visible = key <= (tl.minimum(position + narrow(problem.right), last) if S.has_right else last)
+        if S.has_left:
+            visible &= key >= position - narrow(problem.left)
+        score = tl.where(visible, score, -float("inf"))
+    return score, derivative
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    # By default, float32 inputs would be rounded to TF32.
+    return tl.dot(a, b, total, input_precision="ieee" if a.dtype == tl.float32 else None)
+
+
+@triton.jit
+def _within(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(value, low), high)
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near 0 the exponential form cancels, and a large cap would magnify that, so a series takes over."""
+    square = x * x
+    series = x + x * square * (square * (2 / 15) - 1 / 3)
+    return tl.where(square < 1 / 64, series, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))

@@ -1,0 +1,161 @@
+"""Compiles the triton backend's kernels for cards that are not here.
+
+The real adapter makes the calls, and Triton's real launcher specialises their arguments. Only the driver is a
+stand-in, and nothing is launched. As a program, it prints the table in docs/triton.md.
+"""
+
+import contextlib
+import itertools
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import attn_registry as ar
+from attn_backends.triton.adapter import build
+from attn_registry._run.dtypes import TORCH_DTYPES
+from attn_registry.toolkit import Batch, Call, Indices
+
+CARDS = ["t4", "a100", "a10", "l40s", "h100", "b200", "rtx5090", "mi300x"]
+SIZES = [64, 128, 256]
+
+
+class Compiled(NamedTuple):
+    kernel: str
+    key: str
+    shared: int
+    registers: int
+    #: Bytes of stack, or of scratch memory, for each thread.
+    spilled: int
+    tensor_cores: str
+    #: ptxas gave up overlapping Hopper's matrix instructions, and waits for each one.
+    serialised: bool
+
+
+@contextlib.contextmanager
+def driver_for(platform):
+    target = GPUTarget("cuda", platform.sm, 32) if platform.sm else GPUTarget("hip", platform.arch, 64)
+    drivers, before = triton.runtime.driver, triton.runtime.driver._active
+    # Triton keeps a cache for each device, so each card gets a number of its own.
+    drivers.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: platform.name, get_current_stream=lambda _: 0, get_current_target=lambda: target
+        )
+    )
+    try:
+        yield
+    finally:
+        drivers.set_active(before)
+
+
+def compile_call(card, spec, q_len=300, kv_len=500, sequences=2, mask=torch.bool, only=None):
+    """Every kernel that one call of this spec launches, the backward pass included if it needs gradients."""
+    platform, found = ar.load_platform(card), []
+    kernel = build(ar.Setup(spec=spec, platform=platform))
+    kernel.device = torch.device("cpu")
+
+    def instead_of_launching(function, grid, *arguments, **options):
+        if only in (None, function.__name__):
+            found.append(_measure(function.warmup(*arguments, grid=grid, **options, enable_fp_fusion=True)))
+
+    kernel._launcher.launch = instead_of_launching
+    call = _call(spec, 1 if spec.form == "decode" else q_len, kv_len, sequences, mask)
+    call.state = call.batch and kernel.plan(call.batch)
+    with driver_for(platform):
+        out, _ = kernel.run(call)
+        if "grad" in spec.needs:
+            out.backward(torch.empty_like(out))
+    return found
+
+
+def _call(spec, q_len, kv_len, sequences, mask):
+    def tensor(*shape, dtype=spec.dtype):
+        return torch.empty(shape, dtype=TORCH_DTYPES[dtype], requires_grad="grad" in spec.needs)
+
+    pages = -(-kv_len // (spec.page_size or 1))
+    q_axes = (sequences, q_len) if spec.form == "dense" else (sequences * q_len,)
+    kv_axes = {"dense": (sequences, kv_len), "varlen": (sequences * kv_len,)}.get(spec.form, (pages, spec.page_size))
+    call = Call(
+        tensor(*q_axes, spec.num_heads, spec.head_size),
+        tensor(*kv_axes, spec.num_kv_heads, spec.head_size, dtype=spec.cache_dtype),
+        tensor(*kv_axes, spec.num_kv_heads, spec.head_size_v, dtype=spec.cache_dtype),
+        mask=torch.empty(sequences, 1, q_len, kv_len, dtype=mask) if "mask" in spec.needs else None,
+        sinks=torch.empty(spec.num_heads) if "sinks" in spec.needs else None,
+        alibi_slopes=torch.empty(spec.num_heads) if "alibi" in spec.needs else None,
+        return_lse="lse" in spec.needs,
+    )
+    if spec.form != "dense":
+        shapes = {"cu_seqlens_q": [sequences + 1], "cu_seqlens_k": [sequences + 1], "kv_lens": [sequences]}
+        shapes["page_table"] = [sequences, pages]
+        indices = Indices(**{name: torch.zeros(shape, dtype=torch.int32) for name, shape in shapes.items()})
+        lengths = {"q_lens": (q_len,) * sequences, "kv_lens": (kv_len,) * sequences}
+        bounds = {"max_q_len": q_len, "max_kv_len": kv_len, "page_size": spec.page_size}
+        call.batch = Batch(**lengths, **bounds, host=indices, device=indices, fixed=False, metadata={})
+    return call
+
+
+def _measure(compiled):
+    serialised = False
+    if "amdgcn" in compiled.asm:
+        code = compiled.asm["amdgcn"]
+        registers, spilled = (
+            re.search(rf"\.{key}:\s+(\d+)", code) for key in ("vgpr_count", "private_segment_fixed_size")
+        )
+    else:
+        code = compiled.asm["ptx"]
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            cubin.write(compiled.asm["cubin"])
+            cubin.flush()
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+            if "wgmma" in code:
+                machine_code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin.name], text=True)
+                serialised = machine_code.count("WARPGROUP.DEPBAR") >= machine_code.count("HGMMA")
+        registers, spilled = (re.search(rf"{key}:(\d+)", usage) for key in ("REG", "STACK"))
+    cores = next((name for name in ("tcgen05.mma", "wgmma", "mma.sync", "v_mfma") if name in code), "")
+    return Compiled(
+        compiled.name, compiled.hash, compiled.metadata.shared, int(registers[1]), int(spilled[1]), cores, serialised
+    )
+
+
+def usual_spec(card, form, size, wide=False, **options):
+    """A causal layer with groups of 4, in 16 bits or 32."""
+    dtype = "float32" if wide else "float16" if card == "t4" else "bfloat16"
+    paged = {"page_size": 16} if form in ("prefill", "decode") else {}
+    fields = {"num_heads": 8, "num_kv_heads": 2, "head_size": size, "dtype": dtype, "causal": True}
+    return ar.Spec(form=form, **fields | paged | options)
+
+
+def compile_row(card, size, wide=False):
+    """One row of the tile table: the forward kernel, the two backward ones, decode and paged prefill."""
+    training = usual_spec(card, "dense", size, wide, needs="grad")
+    declined = ar.select(training, "triton/auto", platform=card).backend != "triton"
+    # In float32, prefill shares the forward kernel's tile and has room to spare.
+    forms = ["decode"] if wide else ["decode", "prefill"]
+    dense = compile_call(card, training.replace(needs=()) if declined else training)
+    return [*dense, *(compile_call(card, usual_spec(card, form, size, wide))[0] for form in forms)]
+
+
+def _table_row(job):
+    card, size = job
+    cells = [
+        f"{each.shared // 1024} / {each.registers}" + (f" / **{each.spilled}**" if each.spilled else "")
+        for each in compile_row(*job)
+    ]
+    target = ar.load_platform(card).hardware.split()[1]
+    return f"| {' | '.join([target, str(size), *cells])} |"
+
+
+if __name__ == "__main__":
+    print("| Target | Head size | Forward | dQ | dK and dV | Decode | Paged prefill |")
+    print("|---" * 7 + "|")
+    jobs = itertools.product(sys.argv[1:] or CARDS, SIZES)
+    with ProcessPoolExecutor() as pool:
+        for row in pool.map(_table_row, jobs):
+            print(row, flush=True)

@@ -1,0 +1,41 @@
+"""The triton backend's numbers: in Triton's interpreter, and on a GPU where there is one."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from sandbox import run
+
+HERE = Path(__file__).parent
+ON = [
+    pytest.param("cpu", id="interpreter"),
+    pytest.param(
+        "cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU here")]
+    ),
+]
+
+pytest.importorskip("triton", reason="Triton has no build for this system")
+
+
+def environment(device):
+    """Triton reads its switch as each kernel is defined, so the numbers run in a process of their own."""
+    interpreter = {"TRITON_INTERPRET": "1", "PYTHONPATH": str(HERE / "quick"), "OMP_NUM_THREADS": "1"}
+    return os.environ | {"KERNEL_DEVICE": device} | (interpreter if device == "cpu" else {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ON)
+def test_it_passes_the_conformance_kit(device):
+    command = [sys.executable, "-m", "attn_registry", "verify", "--backend", "triton", "--platform", device, "--json"]
+    (report,) = json.loads(run(*command, env=environment(device)))["backends"]
+    assert report["passed"] > 800
+    assert report["notes"] == (["its limits decline every case with bfloat16"] if device == "cpu" else [])
+
+
+@pytest.mark.parametrize("device", ON)
+def test_the_cases_beyond_the_kit(device):
+    run(sys.executable, "-m", "pytest", "-q", "-x", HERE / "beyond_the_kit.py", env=environment(device))
