@@ -3,15 +3,24 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test lint bench docs test-cuda-build
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+.PHONY: run test test-upstream upstream lint bench docs test-cuda-build
 
 run: $(VENV)/.base
 	$(BIN)/attn-registry list
 	$(BIN)/attn-registry explain --platform h100 --form decode --num-kv-heads 8 --kv-dtype fp8_e4m3
 	$(BIN)/python examples/tour.py
 
-test: lint
-	$(BIN)/python -m pytest $(ARGS)
+test: lint upstream
+	$(PYTEST) $(ARGS)
+
+# The vendor adapters alone, against upstream's own host code.
+test-upstream: upstream
+	$(PYTEST) tests/upstream $(ARGS)
+
+upstream: $(VENV)/.dev
+	$(BIN)/python tests/upstream/fetch.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -19,6 +28,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/gpu.py
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python examples/generate.py --rounds 9
 	$(BIN)/python benchmarks/parallel.py
@@ -30,7 +40,7 @@ docs: $(VENV)/.dev
 
 # Needs no GPU, but installs a CUDA build of torch (5 GB), so it has its own environment.
 test-cuda-build: .venv-cuda/.dev
-	.venv-cuda/bin/python -m pytest tests/torch_sdpa tests/running $(ARGS)
+	.venv-cuda/bin/python -m pytest tests/gates tests/torch_sdpa tests/running $(ARGS)
 
 $(VENV)/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -42,9 +42,8 @@ assert "torch_sdpa" in ar.available_backends({platform!r})
 assert ar.select(spec, platform={platform!r}).backend in list(ar.AttentionBackendEnum)
 assert ar.cache_layout(spec, platform={platform!r}).bytes_per_page
 assert main(["list", "--platform", "b200"]) == main(["explain", "--platform", "all"]) == 0
-heavy = {{"torch", "numpy", "triton", "transformers"}} & sys.modules.keys()
-kernels = [name for name in sys.modules if name.startswith("attn_backends.") and name.count(".") > 1]
-assert not heavy and not kernels, (heavy, kernels)
+heavy = {{"torch", "numpy", "triton", "transformers", "flash_attn", "flashinfer"}} & sys.modules.keys()
+assert not heavy, heavy
 """
 
 

@@ -67,12 +67,16 @@ def varlen_attention(
     v: Tensor,
     cu_seqlens_q: Tensor | Sequence[int],
     cu_seqlens_k: Tensor | Sequence[int],
+    *,
+    delimiters: Tensor | Sequence[Sequence[int]] | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
-    results = [
-        attention(q[None, queries], k[None, keys], v[None, keys], **options)
-        for queries, keys in zip(_spans(cu_seqlens_q), _spans(cu_seqlens_k), strict=True)
-    ] or [attention(q[None], k[None], v[None], **options)]
+    results = []
+    for at, (queries, keys) in enumerate(zip(_spans(cu_seqlens_q), _spans(cu_seqlens_k), strict=True)):
+        if delimiters is not None:
+            options["mask"] = _items(delimiters[at], len(q[queries]), len(k[keys]))
+        results.append(attention(q[None, queries], k[None, keys], v[None, keys], **options))
+    results = results or [attention(q[None], k[None], v[None], **options)]
     return torch.cat([out[0] for out, _ in results]), torch.cat([lse[0] for _, lse in results])
 
 
@@ -86,6 +90,7 @@ def paged_attention(
     *,
     k_scale: float = 1.0,
     v_scale: float = 1.0,
+    delimiters: Tensor | Sequence[Sequence[int]] | None = None,
     causal: bool | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
@@ -100,8 +105,20 @@ def paged_attention(
         range(len(lengths) + 1) if cu_seqlens_q is None else cu_seqlens_q,
         [0, *itertools.accumulate(lengths)],
         causal=causal is not False,
+        delimiters=delimiters,
         **options,
     )
+
+
+def _items(delimiters: Tensor | Sequence[int], q_len: int, kv_len: int) -> Tensor:
+    """Every token sees the prefix, and those of an item see each other. A delimiter belongs to no item."""
+    starts = [int(each) for each in delimiters]
+    item = [sum(start <= token for start in starts) for token in range(kv_len)]
+    mask = torch.zeros(q_len, kv_len, dtype=torch.bool)
+    for row, position in enumerate(range(kv_len - q_len, kv_len)):
+        for key in range(position + 1):
+            mask[row, key] = item[key] == 0 or (item[key] == item[position] and key not in starts)
+    return mask
 
 
 def _exact(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from sandbox import run
+from sandbox import ROOT, run
 
 HERE = Path(__file__).parent
 ON = [
@@ -39,3 +39,10 @@ def test_it_passes_the_conformance_kit(device):
 @pytest.mark.parametrize("device", ON)
 def test_the_cases_beyond_the_kit(device):
     run(sys.executable, "-m", "pytest", "-q", "-x", HERE / "beyond_the_kit.py", env=environment(device))
+
+
+@pytest.mark.parametrize("device", ON)
+def test_the_gpu_benchmark_runs(device):
+    command = [sys.executable, ROOT / "benchmarks/gpu.py", "--tiny", "--rounds", "1", "--device", device]
+    lines = [line.split() for line in run(*command, env=environment(device)).splitlines()]
+    assert [words[2] for words in lines if words[:1] == ["triton"]] == ["TFLOP/s", "TFLOP/s", "GB/s"]

@@ -30,6 +30,7 @@ def attention_backends() -> Iterator[Backend]:
     yield Backend(
         name="torch_sdpa",
         aliases=("sdpa", "torch_native"),
+        contract=2,
         summary="torch's own kernels, in tiles; every form and option",
         hardware=("cpu", "cuda", "rocm", "mps"),
         packages=(Package("torch", checked="2.13.0", versions=">=2.10", module="torch"),),
@@ -37,7 +38,7 @@ def attention_backends() -> Iterator[Backend]:
             Capability(forms="dense", dtypes=_DTYPES, features=(*_SCORING, *_TRAINING, "mask", "cuda_graph")),
             # Varlen and prefill loop over the host's lengths, so they cannot be captured.
             Capability(forms="varlen", dtypes=_DTYPES, features=(*_SCORING, *_TRAINING)),
-            Capability(forms="prefill", dtypes=_DTYPES, features=_SCORING, kv_dtypes=_FP8),
+            Capability(forms="prefill", dtypes=_DTYPES, features=(*_SCORING, "multi_item"), kv_dtypes=_FP8),
             Capability(forms="decode", dtypes=_DTYPES, features=(*_SCORING, "cuda_graph"), kv_dtypes=_FP8),
         ),
         limits=_limits,

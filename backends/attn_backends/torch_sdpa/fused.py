@@ -4,6 +4,7 @@ They are called as ops, not through `sdpa_kernel`, whose switches are shared by 
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -66,12 +67,22 @@ def _pick_cuda(inputs: Inputs, rules: Rules, biased: bool) -> Fused | None:
     )
     if flash:
         # torch's own choice may be cuDNN, which is the fastest on a plain square problem, but plans anew for
-        # each shape and has given wrong numbers for one query or with a mask.
+        # each shape and has failed for one query, with a mask, with dropout, and in old versions.
         plain = q.shape[2] == k.shape[2] > 1 and not (rules.want_lse or rules.ragged or rules.deterministic)
-        return _TORCHS_CHOICE if plain else _FLASH
+        return _TORCHS_CHOICE if plain and not rules.dropout and _cudnn_is_sound() else _FLASH
     # Asked about one head for each group, because it will get the heads folded or repeated.
     ungrouped = cuda.SDPAParams(q[:, :: inputs.group], k, v, None, rules.dropout, False, False)
     return _EFFICIENT if cuda.can_use_efficient_attention(ungrouped) else None
+
+
+@cache
+def _cudnn_is_sound() -> bool:
+    """Up to 9.15.0 it faults on lengths that are no multiple of 128."""
+    try:
+        version: int | None = torch.backends.cudnn.version()
+    except RuntimeError:
+        return False
+    return version is None or version > 91500
 
 
 def _cpu_flash(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, rules: Rules) -> Result:

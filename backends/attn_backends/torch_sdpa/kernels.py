@@ -9,7 +9,7 @@ from attn_registry.toolkit import Batch, Call, Kernel, Result, without_keys
 
 from .dense import attend, joined
 from .direct import attend_directly, suits_direct
-from .paged import Group, attend_group, attend_request, plan_groups, refresh_group
+from .paged import Group, attend_group, attend_request, in_group, plan_groups, refresh_group
 from .problem import Rules
 
 
@@ -86,7 +86,7 @@ class Paged(_Base):
             (group.rows, attend_group(call, group, rules)) for group in call.state
         ]
         for request, end in enumerate(itertools.accumulate(batch.q_lens)):
-            if batch.q_lens[request] > 1 and batch.kv_lens[request]:
+            if batch.q_lens[request] and batch.kv_lens[request] and not in_group(batch, request):
                 rows = slice(end - batch.q_lens[request], end)
                 parts.append((rows, attend_request(call, batch, request, rows, rules)))
         for where, (part, part_lse) in parts:

@@ -14,6 +14,7 @@ from attn_registry.toolkit import Batch, Call, Result, merge_stacked, with_sinks
 from .dense import KEY_BLOCK, attend, joined, solve
 from .fused import pick_fused
 from .gather import gather_blocks, gather_pages
+from .items import attend_items
 from .problem import Inputs, Rules
 
 # Keys gathered at a time. A CPU's are still in its cache when the kernel reads them.
@@ -41,12 +42,16 @@ class Group(NamedTuple):
 def plan_groups(batch: Batch, left: int | None, dtype: torch.dtype) -> list[Group]:
     device = batch.device.kv_lens.device
     by_shape: dict[tuple[int, int], list[int]] = {}
-    for request, (q_len, kv_len) in enumerate(zip(batch.q_lens, batch.kv_lens, strict=True)):
+    for request, kv_len in enumerate(batch.kv_lens):
         keys = batch.max_kv_len if batch.fixed else kv_len
-        if q_len == 1 and keys:
+        if keys and in_group(batch, request):
             keys = keys if left is None else min(keys, left + 1)
             by_shape.setdefault(_block_shape(keys, device.type == "cpu"), []).append(request)
     return [_locate(batch, _on(device, requests), shape, left, dtype) for shape, requests in by_shape.items()]
+
+
+def in_group(batch: Batch, request: int) -> bool:
+    return batch.q_lens[request] == 1 and not (batch.delimiters and batch.delimiters[request])
 
 
 def refresh_group(group: Group, batch: Batch, left: int | None) -> None:
@@ -128,11 +133,15 @@ def _chunks(call: Call, group: Group, rules: Rules) -> Iterator[Result]:
 
 
 def attend_request(call: Call, batch: Batch, request: int, rows: slice, rules: Rules) -> Result:
-    """One request with several queries."""
+    """One request with several queries, or with items."""
     size, kv_len = call.k.shape[1], batch.kv_lens[request]
     first = 0 if rules.left is None else max(0, kv_len - batch.q_lens[request] - rules.left)
     pages = batch.device.page_table[request, first // size : -(-kv_len // size)]
     tokens = slice(first % size, first % size + kv_len - first)
     k, v = (gather_pages(cache, pages, tokens, call.q.dtype) for cache in (call.k, call.v))
-    out, lse = attend(call.q[None, rows], k[None], v[None], rules, None, call.sinks, call.alibi_slopes)
+    q, delimiters = call.q[None, rows], batch.delimiters[request] if batch.delimiters else ()
+    if delimiters:
+        out, lse = attend_items(q, k[None], v[None], rules, [at - first for at in delimiters], call)
+    else:
+        out, lse = attend(q, k[None], v[None], rules, None, call.sinks, call.alibi_slopes)
     return out[0], None if lse is None else lse[0]

@@ -25,7 +25,7 @@ class Tiled(Kernel):
 
     def run(self, call: Call) -> Result:
         if call.needs_grad:
-            out, lse = _Differentiable.apply(self, call, call.q, call.k, call.v, call.sinks)
+            out, lse = _Differentiable.apply(self, call, call.q, call.k, call.v, call.sinks)  # type: ignore[no-untyped-call]
             return out, lse
         return self.forward(call, call.return_lse)
 
@@ -91,15 +91,15 @@ class Decode(Kernel):
     def run(self, call: Call) -> Result:
         spec, job, splits = self.spec, self._launcher.job(call), call.state
         rows = job.sequences * spec.num_heads
-        parts = call.q.new_empty((rows * splits.count, spec.head_size_v), dtype=torch.float32)
-        part_lses = parts.new_empty(rows * splits.count)
+        parts = call.q.new_empty((rows * splits.programs, spec.head_size_v), dtype=torch.float32)
+        part_lses = parts.new_empty(rows * splits.programs)
 
         def grid(tile: Static) -> tuple[int, int, int]:
-            return job.sequences * -(-tile.group // tile.rows), spec.num_kv_heads, splits.count
+            return job.sequences * -(-tile.group // tile.rows), spec.num_kv_heads, splits.programs
 
         self._launcher.run(forward.decode, job, grid, parts, part_lses, opaque(splits.least_keys))
         out, lse = _results(call, call.return_lse)
-        sizes = (opaque(splits.count), spec.head_size_v, job.static.padded_v)
+        sizes = (opaque(splits.programs), spec.head_size_v, job.static.padded_v)
         self._launcher.launch(forward.merge, (rows,), parts, part_lses, out, lse, *sizes)
         return out, lse
 

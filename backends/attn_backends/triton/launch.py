@@ -1,6 +1,5 @@
 """From a call to the kernels' arguments, and the launch itself."""
 
-import contextlib
 import logging
 import math
 from typing import Any, NamedTuple
@@ -41,11 +40,13 @@ class Job(NamedTuple):
 
 class Launcher:
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._device = setup, torch.device(setup.platform.device)
+        self._setup = setup
         spec, platform = setup.spec, setup.platform
         left, right = spec.reach
-        self._reach = tuple(opaque(min(side or 0, 2 * MOST_ROWS)) for side in (left, right))
+        self._reach = opaque(min(left or 0, 2 * MOST_ROWS)), opaque(min(right or 0, 2 * MOST_ROWS))
         self._tiles: dict[tuple[Any, Static], tuple[Tile, Static]] = {}
+        # Left to itself, ptxas gives small float32 tiles 64 registers and spills the rest.
+        self._options = {"maxnreg": 255} if platform.sm and spec.dtype == "float32" else {}
         has_e4m3 = platform.sm >= 89 if platform.sm else platform.arch == "gfx950"
         self._static = Static(
             form=spec.form,
@@ -87,12 +88,10 @@ class Launcher:
 
         if batch is None or spec.form == "dense":
             sequences, q_len, kv_len = len(q), q.shape[1], k.shape[1]
-            indices, rows, keys = (None, None, None, opaque(0)), q_len, kv_len
+            indices, rows, keys = None, q_len, kv_len
         else:
             sequences, q_len, kv_len = len(batch.kv_lens), batch.max_q_len, batch.max_kv_len
-            on_device, rows, keys = batch.device, len(q), len(k)
-            table = on_device.page_table if spec.paged else None
-            indices = (on_device.cu_seqlens_q, on_device.cu_seqlens_k, table, opaque(on_device.page_table.shape[1]))
+            indices, rows, keys = batch.device, len(q), len(k)
         if max(q_len * static.group, kv_len) > MOST_ROWS:
             raise AttentionError(
                 f"A sequence has {q_len:,} queries in groups of {static.group} over {kv_len:,} keys, and triton takes "
@@ -103,15 +102,21 @@ class Launcher:
             static = static._replace(far=True)
         problem = Problem(
             *views,
-            _NOTHING if call.mask is None else _mask_view(call.mask, kv_len),
-            None if call.sinks is None else call.sinks.contiguous(),
-            None if call.alibi_slopes is None else call.alibi_slopes.contiguous(),
-            *indices,
-            *map(opaque, (sequences, q_len, kv_len)),
-            *self._reach,
-            spec.softmax_scale * call.k_scale,
-            spec.softcap or 1.0,
-            call.v_scale,
+            mask=_NOTHING if call.mask is None else _mask_view(call.mask, kv_len),
+            sinks=None if call.sinks is None else call.sinks.contiguous(),
+            slopes=None if call.alibi_slopes is None else call.alibi_slopes.contiguous(),
+            cu_seqlens_q=indices and indices.cu_seqlens_q,
+            cu_seqlens_k=indices and indices.cu_seqlens_k,
+            page_table=indices.page_table if indices and spec.paged else None,
+            table_width=opaque(indices.page_table.shape[1] if indices else 0),
+            sequences=opaque(sequences),
+            q_len=opaque(q_len),
+            kv_len=opaque(kv_len),
+            left=self._reach[0],
+            right=self._reach[1],
+            scale=spec.softmax_scale * call.k_scale,
+            softcap=spec.softcap or 1.0,
+            v_scale=call.v_scale,
         )
         return Job(problem, static, sequences, rows * static.group, keys)
 
@@ -121,7 +126,9 @@ class Launcher:
         while True:
             tile, static = self._tiles.get(key) or self._use(key, tile_for(kernel.__name__, self._setup, job.static))
             try:
-                return self.launch(kernel, grid(static), job.problem, *arguments, static, **tile.options)
+                return self.launch(
+                    kernel, grid(static), job.problem, *arguments, static, **tile.options, **self._options
+                )
             except OutOfResources as error:
                 if (smaller := tile.smaller()) is None:
                     raise
@@ -129,9 +136,7 @@ class Launcher:
                 self._use(key, smaller)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        # Triton launches on the current device, wherever the tensors are.
-        with torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext():
-            kernel[grid](*arguments, **options, enable_fp_fusion=True)
+        kernel[grid](*arguments, **options, enable_fp_fusion=True)
 
     def _use(self, key: tuple[Any, Static], tile: Tile) -> tuple[Tile, Static]:
         self._tiles[key] = found = tile, key[1]._replace(rows=tile.rows, keys=tile.keys)

@@ -70,7 +70,9 @@ TABLE = {
         256: [(16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)],
     },
     # Its time goes by the number of tiles, whatever their size.
-    "interpreter": dict.fromkeys((64, 128, 256), [(128, 32, 4, 1), (16, 64, 4, 1), (128, 32, 4, 1), (64, 64, 4, 1)]),
+    "interpreter": {
+        size: [(128, 64, 4, 1), (16, 64, 4, 1), (128, 64, 4, 1), (64, 64, 4, 1)] for size in (64, 128, 256)
+    },
 }
 
 
@@ -105,7 +107,7 @@ def _family(platform: Platform, dtype: str) -> str:
 
 class Splits(NamedTuple):
     #: The programs for each request and KV head.
-    count: int
+    programs: int
     #: A request too short to give each of them this many keys leaves the rest idle.
     least_keys: int
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 AUTO = "auto"
 
 #: Raised when kernels can be asked for something new. Plugins for an older version keep working without it.
-CONTRACT_VERSION = 1
+CONTRACT_VERSION = 2
 #: The features that version 1 has no way to pass to a kernel.
 FEATURE_SINCE = {"multi_item": 2}
 

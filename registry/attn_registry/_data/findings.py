@@ -42,6 +42,11 @@ class Extent:
     #: None on the forms without a cache, and until the cache is known.
     page_size: int | None = None
     num_pages: int | None = None
+    #: The dense call's mask: its four axes, and whether it is added to the scores.
+    mask_shape: tuple[int, ...] | None = None
+    additive_mask: bool = False
+    #: In multi-item scoring, the positions of each request's delimiters.
+    delimiters: tuple[tuple[int, ...], ...] | None = None
 
 
 @dataclass(frozen=True)

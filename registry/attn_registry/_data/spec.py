@@ -139,6 +139,8 @@ class Spec:
             raise AttentionError(f"softcap must be above 0, not {self.softcap}. For no cap, pass None.")
         if not 0 <= self.dropout < 1:
             raise AttentionError(f"dropout must be at least 0 and below 1, not {self.dropout}.")
+        if "multi_item" in self.needs and (self.form != "prefill" or not self.causal):
+            raise AttentionError("The need 'multi_item' takes the causal prefill form. Pass form='prefill'.")
         for name in ("page_size", "kv_dtype"):
             if getattr(self, name) is not None and not self.paged:
                 raise AttentionError(

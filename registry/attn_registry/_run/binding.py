@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -12,7 +14,9 @@ from .._data.selection import NO_BACKEND, Selection, for_component
 from .._data.text import listed
 from .._select.assess import Assessment, reassess
 from .._select.walk import Decision
-from ..toolkit import Kernel
+from ..toolkit import Batch, Call, Kernel, Result
+
+_HERE = nullcontext()
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +34,24 @@ class Route:
     @property
     def device(self) -> torch.device:
         return torch.device(self.pick.setup.platform.device)
+
+    def on_device(self) -> AbstractContextManager[object]:
+        """Triton and several vendors launch on the current device, wherever the tensors are."""
+        device = self.kernel.device
+        elsewhere = (
+            device.type == "cuda" and torch.cuda.is_initialized() and torch.cuda.current_device() != device.index
+        )
+        return torch.cuda.device(device) if elsewhere else _HERE
+
+    def plan(self, batch: Batch) -> Any:
+        with self.on_device():
+            return self.kernel.plan(batch)
+
+    def run(self, call: Call) -> Result:
+        if not call.q.is_cuda:
+            return self.kernel.run(call)
+        with self.on_device():
+            return self.kernel.run(call)
 
     def lacks(self, need: str) -> tuple[Rejection, ...]:
         """Why it could not also meet a need that the spec does not state."""
@@ -67,6 +89,8 @@ class Binding:
         if extent.page_size:
             sizes += f", {extent.num_pages:,} pages" if extent.num_pages else ", pages"
             sizes += f" of {extent.page_size}"
+        if extent.mask_shape:
+            sizes += f" with {'an additive' if extent.additive_mask else 'a boolean'} mask of {extent.mask_shape}"
         limits = "; ".join(f"{route.name} {listed(route.exceeded(extent), 'and')}" for route in self.routes)
         raise AttentionError(
             f"{NO_BACKEND}{for_component(self.selection.component)}: this call has {sizes}, and {limits}. "

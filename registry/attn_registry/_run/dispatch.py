@@ -4,7 +4,6 @@ import torch
 from torch.nn.functional import pad
 
 from .._data.errors import AttentionError
-from .._data.findings import Extent
 from ..toolkit import Call, Result, without_keys
 from .binder import Binder
 from .binding import Binding, Route
@@ -12,6 +11,7 @@ from .checks import check_cache_order, check_call
 from .graph_plan import GraphPlan
 from .plan import Plan, capturing
 from .sequences import Sequences
+from .step import dense_extent
 
 
 def dispatch(binder: Binder, call: Call, plan: Plan | None) -> Result:
@@ -35,8 +35,7 @@ def dispatch(binder: Binder, call: Call, plan: Plan | None) -> Result:
 def _dense_route(binder: Binder, binding: Binding, call: Call, plan: Plan | None) -> Route:
     route = binding.routes[0]
     if route.pick.call_limits:
-        size, q_len, kv_len = len(call.q), call.q.shape[1], call.k.shape[1]
-        route = binding.route(Extent(q_lens=(q_len,) * size, kv_lens=(kv_len,) * size))
+        route = binding.route(dense_extent(call.q, call.k, call.mask))
     if plan is not None or route.pick.candidate.backend.metadata:
         step = (plan or Plan(binder, Sequences(), None, None))._step_on(binding, route, None, None)
         call.batch, call.state = step.batch, step.state
@@ -73,7 +72,7 @@ def _check_gradients(route: Route, call: Call) -> None:
 def _run(route: Route, call: Call) -> Result:
     batch = call.batch
     if call.q.numel() and call.k.numel() and (batch is None or batch.max_kv_len or not batch.kv_lens):
-        return route.kernel.run(call)
+        return route.run(call)
     return without_keys(call.q, call.k, call.v, call.sinks)
 
 

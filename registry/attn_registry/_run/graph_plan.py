@@ -133,7 +133,7 @@ class GraphPlan(Plan):
         # Buffers made under inference_mode could not be updated outside it.
         with torch.inference_mode(False), torch.no_grad():
             step = self._lay_out(binding.routes[0], route, self._sequences, self._metadata, page_size, num_pages)
-            step.state = route.kernel.plan(step.batch)
+            step.state = route.plan(step.batch)
         return step
 
     def _lay_out(
@@ -160,6 +160,7 @@ def _overwrite(step: Step, fresh: Step) -> None:
     step.batch = dataclasses.replace(fresh.batch, device=step.batch.device)
     step.pages, step.highest_page = fresh.pages, fresh.highest_page
     if step.batch.fixed:
-        step.route.kernel.update(step.state, step.batch)
+        with step.route.on_device():
+            step.route.kernel.update(step.state, step.batch)
     else:
-        step.state = step.route.kernel.plan(step.batch)
+        step.state = step.route.plan(step.batch)

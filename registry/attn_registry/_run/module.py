@@ -118,15 +118,17 @@ class Attention(Bindable):
         page_table: Table | None = None,
         kv_lens: Ints | None = None,
         num_pages: int | None = None,
+        delimiters: Table | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> Plan:
         """Check and prepare one step, for every layer of this spec.
 
         From lists or CPU tensors, nothing is read back from the device. `num_pages` checks the page ids now;
-        the call checks them against its cache in any case.
+        the call checks them against its cache in any case. `delimiters` is for the need 'multi_item'.
         """
         sequences = read_sequences(
             self.spec,
+            delimiters,
             cu_seqlens_q=cu_seqlens_q,
             cu_seqlens_k=cu_seqlens_k,
             page_table=page_table,

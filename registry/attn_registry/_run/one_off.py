@@ -99,6 +99,7 @@ def paged_attention(
     *,
     k_scale: float = 1.0,
     v_scale: float = 1.0,
+    delimiters: Table | None = None,
     causal: bool | None = None,
     scale: float | None = None,
     window: WindowLike = None,
@@ -111,12 +112,16 @@ def paged_attention(
     """Attention over caches of (pages, page size, heads, head size). `kv_lens` counts the new tokens too.
 
     Without `cu_seqlens_q`, each request has one query.
+
+    `delimiters` scores several items after one prefix. It lists, for each request, the positions of the tokens
+    that start an item. An item sees the prefix and itself; a delimiter sees the prefix alone.
     """
     call = Call(q, k_cache, v_cache, None, sinks, alibi_slopes, return_lse, 0.0, k_scale, v_scale)
-    binder = binder_of_call(
-        "decode" if cu_seqlens_q is None else "prefill", call, causal, scale, window, softcap, backend
+    form = "decode" if cu_seqlens_q is None and delimiters is None else "prefill"
+    binder = binder_of_call(form, call, causal, scale, window, softcap, backend, delimiters is not None)
+    sequences = read_sequences(
+        binder.spec, delimiters, page_table=page_table, kv_lens=kv_lens, cu_seqlens_q=cu_seqlens_q
     )
-    sequences = read_sequences(binder.spec, page_table=page_table, kv_lens=kv_lens, cu_seqlens_q=cu_seqlens_q)
     return attend(binder, call, Plan(binder, sequences, None, None))
 
 
@@ -128,13 +133,14 @@ def binder_of_call(
     window: WindowLike,
     softcap: float | None,
     backend: RequestLike,
+    multi_item: bool = False,
 ) -> Binder:
     q, k, v = call.q, call.k, call.v
     check_ranks(form, q, k, v)
     scope = current_scope()
     catalog = scope.registry._catalog()
     paged = form in ("prefill", "decode")
-    needs = needs_of(call)
+    needs = (*needs_of(call), "multi_item") if multi_item else needs_of(call)
     sizes = (q.shape[-2], q.shape[-1], k.shape[-2], v.shape[-1], k.shape[1] if paged else None)
     options = (causal, scale, window, softcap, call.dropout, backend)
     if isinstance(window, list) or isinstance(backend, list):

@@ -121,5 +121,5 @@ class Plan:
 
     def _prepare(self, binding: Binding, route: Route, page_size: int | None, num_pages: int | None) -> Step:
         step = lay_out(binding.routes[0], route, self._sequences, self._metadata, page_size, num_pages)
-        step.state = route.kernel.plan(step.batch)
+        step.state = route.plan(step.batch)
         return step

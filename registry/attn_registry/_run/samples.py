@@ -68,7 +68,7 @@ def make_sample(
     if spec.kv_dtype:
         # Exact in fp8, so that a kernel which rounds the query is judged on the rest.
         q = q.to(TORCH_DTYPES[spec.kv_dtype]).float()
-    options = _options(source, (len(q_lens), q_lens[0], kv_lens[0]), additive_mask)
+    options = _options(source, q_lens, kv_lens, additive_mask)
     step: dict[str, Any] = {"cu_seqlens_q": _offsets(q_lens)} if spec.form in ("varlen", "prefill") else {}
 
     if spec.paged:
@@ -77,6 +77,9 @@ def make_sample(
         layout = dataclasses.replace(layout, order=cache_order or layout.order)
         k, v, table = _cache(source, layout, kv_lens, fixed_order)
         step |= {"page_table": table, "kv_lens": list(kv_lens)}
+        if "multi_item" in spec.needs:
+            # After a prefix of half the request: an empty item, a short one, and a long one.
+            step["delimiters"] = [[at for at in (n // 2, n // 2 + 1, n // 2 + 5) if at < n] for n in kv_lens]
     else:
         kv_axes = (len(kv_lens), kv_lens[0]) if spec.form == "dense" else (sum(kv_lens),)
         k, v = (
@@ -92,13 +95,16 @@ def make_sample(
     return sample
 
 
-def _options(source: _Source, shape: tuple[int, int, int], additive_mask: bool) -> dict[str, Any]:
+def mask_shape(spec: Spec, q_lens: Sequence[int], kv_lens: Sequence[int], additive: bool) -> tuple[int, ...]:
+    return len(q_lens), spec.num_heads if additive else 1, q_lens[0], kv_lens[0]
+
+
+def _options(source: _Source, q_lens: Sequence[int], kv_lens: Sequence[int], additive_mask: bool) -> dict[str, Any]:
     spec, heads = source.spec, source.spec.num_heads
     tensors = {}
     if "mask" in spec.needs:
-        batch, q_len, kv_len = shape
         additive = additive_mask or "bias_grad" in spec.needs
-        keep = source.normal(batch, heads if additive else 1, q_len, kv_len) > -0.5
+        keep = source.normal(*mask_shape(spec, q_lens, kv_lens, additive)) > -0.5
         keep[:, :, 1:2] = False
         bias = source.normal(*keep.shape).masked_fill(~keep, -torch.inf).to(TORCH_DTYPES[spec.dtype])
         tensors["mask"] = bias if additive else keep

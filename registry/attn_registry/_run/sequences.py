@@ -32,6 +32,7 @@ class Sequences:
     kv_lens: tuple[int, ...] = ()
     #: Our own copy of the page table, on the CPU.
     table: Tensor | None = None
+    delimiters: tuple[tuple[int, ...], ...] | None = None
 
     def padded(self, size: int, q_len: int) -> "Sequences":
         """With requests that have no keys added, up to `size`."""
@@ -40,7 +41,7 @@ class Sequences:
         return Sequences(self.q_lens + (q_len,) * extra, self.kv_lens + (0,) * extra, table)
 
 
-def read_sequences(spec: Spec, **given: Any) -> Sequences:
+def read_sequences(spec: Spec, delimiters: Table | None = None, **given: Any) -> Sequences:
     """Takes cu_seqlens_q, cu_seqlens_k, page_table and kv_lens, each of which may be None."""
     given = {name: value for name, value in given.items() if value is not None}
     required = _REQUIRED[spec.form]
@@ -49,6 +50,11 @@ def read_sequences(spec: Spec, **given: Any) -> Sequences:
         raise AttentionError(f"{name} has no meaning in the {spec.form} form, which takes {listed(takes, 'and')}.")
     if missing := [name for name in required if name not in given]:
         raise AttentionError(f"The {spec.form} form needs {listed(missing, 'and')}.")
+    if delimiters is not None and "multi_item" not in spec.needs:
+        raise AttentionError(
+            "delimiters was passed, but the backend was chosen for a spec that does not need 'multi_item'. "
+            "Build the layer with Spec(..., form='prefill', needs=['multi_item'])."
+        )
     if spec.form == "dense":
         return Sequences()
 
@@ -69,7 +75,7 @@ def read_sequences(spec: Spec, **given: Any) -> Sequences:
     for name, lengths in (("cu_seqlens_q", q_lens), (keys, kv_lens)):
         if sum(lengths) > INT32_MAX:
             raise AttentionError(f"{name} covers {sum(lengths):,} tokens; the limit is {INT32_MAX:,}. Split the batch.")
-    return Sequences(q_lens, kv_lens, table)
+    return Sequences(q_lens, kv_lens, table, None if delimiters is None else _delimiters(delimiters, kv_lens))
 
 
 def reached_pages(spec: Spec, sequences: Sequences, page_size: int | None, width: int | None = None) -> Tensor:
@@ -176,6 +182,20 @@ def _steps(name: str, values: object) -> tuple[int, ...]:
         at = lengths.index(min(lengths))
         raise AttentionError(f"{name} must never fall, but goes from {offsets[at]} to {offsets[at + 1]}. {example}")
     return lengths
+
+
+def _delimiters(values: Table, kv_lens: Sequence[int]) -> tuple[tuple[int, ...], ...] | None:
+    if not isinstance(values, Tensor | Sequence) or len(values) != len(kv_lens):
+        raise AttentionError(f"delimiters must hold a list of positions for each of the {len(kv_lens)} requests.")
+    rows = tuple(tuple(_integers(f"delimiters[{at}]", row, 1).tolist()) for at, row in enumerate(values))
+    for at, (row, length) in enumerate(zip(rows, kv_lens, strict=True)):
+        for before, after in itertools.pairwise((-1, *row, length)):
+            if before >= after:
+                raise AttentionError(
+                    f"delimiters[{at}] must rise, from 0 to below its request's {length} tokens, "
+                    f"but has {before if after == length else after}. For a request without items, pass []."
+                )
+    return rows if any(rows) else None
 
 
 def _table(values: object) -> Tensor:

@@ -34,7 +34,22 @@ class Step:
 
 
 def extent_of(sequences: Sequences, page_size: int | None, num_pages: int | None) -> Extent:
-    return Extent(q_lens=sequences.q_lens, kv_lens=sequences.kv_lens, page_size=page_size, num_pages=num_pages)
+    return Extent(
+        q_lens=sequences.q_lens,
+        kv_lens=sequences.kv_lens,
+        page_size=page_size,
+        num_pages=num_pages,
+        delimiters=sequences.delimiters,
+    )
+
+
+def dense_extent(q: Tensor, k: Tensor, mask: Tensor | None) -> Extent:
+    return Extent(
+        q_lens=(q.shape[1],) * len(q),
+        kv_lens=(k.shape[1],) * len(q),
+        mask_shape=None if mask is None else tuple(mask.shape),
+        additive_mask=mask is not None and mask.is_floating_point(),
+    )
 
 
 def lay_out(
@@ -62,6 +77,7 @@ def lay_out(
         device=buffer.views(storage),
         fixed=False,
         metadata=_metadata_for(chosen, route, metadata),
+        delimiters=sequences.delimiters,
     )
     return Step(chosen, route, batch, None, storage, pages, int(pages.max()) if pages.numel() else -1)
 

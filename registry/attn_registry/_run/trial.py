@@ -15,7 +15,7 @@ from .binding import Route
 from .judge import judge
 from .samples import Sample, make_sample
 from .sequences import Sequences, read_sequences
-from .step import extent_of, lay_out
+from .step import dense_extent, extent_of, lay_out
 
 # Tried in order, until the backend's limits allow one.
 _LENGTHS = ((19, 37), (32, 32), (1, 37), (256, 256), (2, 2), (1024, 1024))
@@ -45,6 +45,7 @@ def _plain_mode(route: Route) -> Iterator[None]:
         torch.inference_mode(False),
         torch.set_grad_enabled("grad" in route.pick.setup.spec.needs),
         torch.device("cpu"),
+        route.on_device(),
         torch.autocast(route.device.type, enabled=False),
     ):
         yield
@@ -61,7 +62,8 @@ def _small_calls(route: Route) -> Iterator[tuple[Sample, Callable[[], Result]]]:
         lengths = Sequences((1 if spec.form == "decode" else q_len,) * 2, (kv_len,) * 2)
         sample = make_sample(route.pick, lengths.q_lens, lengths.kv_lens)
         num_pages, page_size = sample.k.shape[:2] if spec.paged else (None, None)
-        if route.exceeded(extent_of(lengths, page_size, num_pages)):
+        dense = spec.form == "dense" and dense_extent(sample.q, sample.k, sample.options.get("mask"))
+        if route.exceeded(dense or extent_of(lengths, page_size, num_pages)):
             continue
         call = Call(sample.q, sample.k, sample.v, **sample.options)
         if spec.form != "dense" or metadata:

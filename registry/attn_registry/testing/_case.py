@@ -51,7 +51,7 @@ class Case:
         yield from (replace(self, **{name: off}) for name, off in _SWITCHES.items() if getattr(self, name) != off)
         plain: list[dict[str, Any]] = [{"needs": set(spec.needs) - {need}} for need in spec.needs]
         plain += [{name: None} for name in ("softcap", "window", "scale", "kv_dtype", "head_size_v", "num_kv_heads")]
-        plain += [{"dropout": 0.0}, {"causal": False} if spec.form != "decode" else {}]
+        plain += [{"dropout": 0.0}, {} if spec.form == "decode" or "multi_item" in spec.needs else {"causal": False}]
         plain += [{"num_heads": spec.group_size, "num_kv_heads": 1}]
         yield from (replace(self, spec=new) for changes in plain if (new := spec.replace(**changes)) != spec)
 

@@ -25,6 +25,7 @@ _KNOBS: dict[str, list[Knob]] = {
     "nonpositive_scale": [{"scale": -0.1}, {"scale": 0.0}],
     "dropout": [{"dropout": 0.25}],
     "mask": [{"needs": ["mask"]}, {"needs": ["mask"], ".additive_mask": True}],
+    "multi_item": [{"needs": ["multi_item"], "causal": True}],
     "lse_grad": [{"needs": ["lse", "grad"]}],
     "bias_grad": [{"needs": ["bias_grad", "mask"]}, {"needs": ["bias_grad", "alibi"]}],
     **{need: [{"needs": [need]}] for need in ("sinks", "alibi", "lse", "grad", "deterministic", "cuda_graph")},
@@ -75,7 +76,7 @@ def _base(capability: Capability, form: str) -> Spec:
 
 
 def _options(capability: Capability, base: Spec) -> list[list[Knob]]:
-    declared = set(capability.features)
+    declared = set(capability.features) - (set() if base.form == "prefill" else {"multi_item"})
     knobs = (_KNOBS.get(name, []) for name in FEATURES if name in declared)
     claimed = [
         kept for each in knobs if (kept := [knob for knob in each if declared.issuperset(knob.get("needs", ()))])

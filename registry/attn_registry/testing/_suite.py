@@ -1,5 +1,6 @@
 """Runs one candidate's cases, and boils its failures down to a few small calls."""
 
+import dataclasses
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
@@ -7,6 +8,7 @@ from typing import Any
 
 from .._data.findings import Extent, Rejection
 from .._data.spec import Spec
+from .._run.samples import mask_shape
 from .._select.assess import Assessment, reassess
 from .._select.requirements import unfit_hardware
 from ._case import Case
@@ -82,6 +84,10 @@ class Suite:
         pick, size = self._assessed[case.spec], case.spec.page_size
         pages = size and 1 + sum(-(-length // size) for length in case.kv_lens)
         extent = Extent(q_lens=case.q_lens, kv_lens=case.kv_lens, page_size=size, num_pages=pages)
+        if "mask" in case.spec.needs:
+            additive = case.additive_mask or "bias_grad" in case.spec.needs
+            shape = mask_shape(case.spec, case.q_lens, case.kv_lens, additive)
+            extent = dataclasses.replace(extent, mask_shape=shape, additive_mask=additive)
         return not pick.rejections and not any(limit.exceeded(extent) for limit in pick.call_limits)
 
     def _record(self, case: Case, finding: Finding, worker: Worker) -> None:

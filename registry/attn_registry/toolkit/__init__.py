@@ -1,7 +1,9 @@
 """The half of the backend contract that needs torch. Import it from kernel code, not from a declaration."""
 
 from ._kernel import Batch, Call, Indices, Kernel, Result
-from ._tensors import aligned, is_aligned, merge_stacked, visible_keys, with_sinks, without_keys
+from ._sighted import Sighted, dense_batch
+from ._tensors import aligned, merge_stacked, visible_keys, with_sinks, without_keys
+from ._vendor import Workspace, check_cache_strides, rounded_query, workspace
 
 __all__ = [
     "Batch",
@@ -9,10 +11,15 @@ __all__ = [
     "Indices",
     "Kernel",
     "Result",
+    "Sighted",
+    "Workspace",
     "aligned",
-    "is_aligned",
+    "check_cache_strides",
+    "dense_batch",
     "merge_stacked",
+    "rounded_query",
     "visible_keys",
     "with_sinks",
     "without_keys",
+    "workspace",
 ]

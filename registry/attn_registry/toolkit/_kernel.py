@@ -44,6 +44,8 @@ class Batch:
     fixed: bool
     #: The entries that the backend declares, checked, and with defaults filled in.
     metadata: Mapping[str, Any]
+    #: With "multi_item": the rising positions of each request's delimiters, or None for a step without any.
+    delimiters: tuple[tuple[int, ...], ...] | None = None
 
 
 @dataclass(slots=True)
@@ -83,6 +85,7 @@ class Kernel(ABC):
     """One backend, set up for one spec on one device. Layers of that spec share it, across threads too.
 
     The constructor imports and looks things up. Compiling and allocating belong to the first `plan` or `run`.
+    While any method runs, the kernel's device is torch's current one.
     """
 
     def __init__(self, setup: Setup) -> None:

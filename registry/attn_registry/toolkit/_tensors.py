@@ -62,6 +62,10 @@ def merge_stacked(outs: Tensor, lses: Tensor, dim: int = 0) -> tuple[Tensor, Ten
 
 def with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
     """Adds sinks to a result that was computed without them. A sink is one more key, whose value is zero."""
+    if not (torch.is_grad_enabled() and (out.requires_grad or lse.requires_grad or sinks.requires_grad)):
+        # Far fewer launches. It is NaN only where there is neither a key nor a sink, and the output is 0 anyway.
+        kept = (lse - sinks).sigmoid_().nan_to_num_(0)
+        return (out * kept[..., None]).to(out.dtype), torch.logaddexp(lse, sinks.to(lse.dtype))
     both = torch.stack([lse, sinks.to(lse.dtype).expand_as(lse)])
     # Merging the values 1 and 0 gives the share of the weight that the real keys keep.
     share, lse = merge_stacked(torch.stack([torch.ones_like(lse), torch.zeros_like(lse)])[..., None], both)

@@ -1,4 +1,4 @@
-"""Every fused CUDA call that torch_sdpa makes is one that torch's real gates accept for that card.
+"""Every fused CUDA call that torch_sdpa or torch_cudnn_sdpa makes is one that torch's real gates accept for that card.
 
 It needs a CUDA build of torch but no GPU: `make test-cuda-build`.
 """
@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 import torch
+
+from sandbox import run
 
 HERE = Path(__file__).parent
 
@@ -30,13 +32,20 @@ def runtime(tmp_path_factory):
     return library
 
 
+def ask(program, runtime, sm):
+    return json.loads(
+        run(sys.executable, HERE / program, env=os.environ | {"LD_PRELOAD": str(runtime), "FAKE_SM": str(sm)})
+    )
+
+
 @pytest.mark.parametrize("sm", [75, 80, 89, 90, 100, 120])
 def test_torch_accepts_every_fused_call(runtime, sm):
-    environment = os.environ | {"LD_PRELOAD": str(runtime), "FAKE_SM": str(sm)}
-    child = subprocess.run(
-        [sys.executable, HERE / "cuda_gates_child.py"], env=environment, capture_output=True, text=True
-    )
-    assert child.returncode == 0, child.stderr[-3000:]
-    seen = json.loads(child.stdout)
+    seen = ask("torch_sdpa_child.py", runtime, sm)
     assert seen["efficient_attention"] > 50
     assert ("flash_attention" in seen) is (sm >= 80)
+
+
+@pytest.mark.parametrize("sm", [75, 80, 89, 90, 100, 120])
+def test_torch_accepts_what_cudnn_declares_and_refuses_the_rest(runtime, sm):
+    seen = ask("cudnn_child.py", runtime, sm)
+    assert seen.keys() == ({"refused"} if sm == 75 else {"accepted", "refused"})

@@ -1,0 +1,36 @@
+"""A batch in FlashInfer's own terms. All of it is computed on the host, so that planning never waits for the device."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from attn_registry.toolkit import Batch
+
+
+def compressed_table(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    """The offsets of each request's pages, the pages in use, and how full each last page is. No request is empty."""
+    lengths, table, size = batch.host.kv_lens, batch.host.page_table, batch.page_size or 1
+    counts = (lengths + size - 1) // size
+    used = torch.arange(table.shape[1], device="cpu") < counts[:, None]
+    return pad(counts.cumsum(0), (1, 0)).int(), table[used], (lengths - 1) % size + 1
+
+
+def item_positions(batch: Batch, device: torch.device) -> dict[str, Any]:
+    """The keywords of multi-item scoring. `plan` neither casts nor moves them."""
+    if batch.delimiters is None:
+        return {}
+    prefixes = [starts[0] if starts else length for starts, length in zip(batch.delimiters, batch.kv_lens, strict=True)]
+    width = max(1, *(length - prefix for length, prefix in zip(batch.kv_lens, prefixes, strict=True)))
+    positions = torch.zeros(len(prefixes), width, dtype=torch.int64, device="cpu")
+    for row, starts, length in zip(positions, batch.delimiters, batch.kv_lens, strict=True):
+        if starts:
+            tokens, bounds = torch.arange(starts[0], length, device="cpu"), torch.tensor(starts, device="cpu")
+            row[: len(tokens)] = tokens - bounds[torch.searchsorted(bounds, tokens, right=True) - 1]
+    return {
+        "prefix_len_ptr": torch.tensor(prefixes, device="cpu").to(torch.uint32).to(device, non_blocking=True),
+        "token_pos_in_items_ptr": positions.flatten().to(torch.uint16).to(device, non_blocking=True),
+        "token_pos_in_items_len": width,
+        "max_item_len_ptr": positions.amax(1).to(torch.uint16).to(device, non_blocking=True),
+    }

@@ -1,0 +1,52 @@
+"""What adapters of vendor kernels keep needing."""
+
+import threading
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._data.errors import AttentionError
+from ._tensors import is_aligned
+
+
+class Workspace(NamedTuple):
+    #: Bytes, all zero at first.
+    memory: Tensor
+    #: Hold it while launching, so that two threads' kernels do not take turns in the memory.
+    lock: threading.Lock
+
+
+_workspaces: dict[tuple[str, torch.device, int], Workspace] = {}
+_creating = threading.Lock()
+
+
+def workspace(name: str, device: torch.device, size: int) -> Workspace:
+    """Scratch memory that every layer shares. It is never freed, because a CUDA graph may hold its address."""
+    with _creating, torch.inference_mode(False):
+        if (name, device, size) not in _workspaces:
+            memory = torch.zeros(size, dtype=torch.uint8, device=device)
+            _workspaces[name, device, size] = Workspace(memory, threading.Lock())
+        return _workspaces[name, device, size]
+
+
+def check_cache_strides(backend: str, k: Tensor, v: Tensor, *, alike: bool = False) -> None:
+    """Raises for a cache that a kernel would misread: copying one for each call is never an option.
+
+    Rows must start on multiples of 16 bytes. With `alike`, K's strides must serve for V too.
+    """
+    step = 16 // k.element_size()
+    pairs = zip(k.shape, k.stride(), v.stride(), strict=True)
+    if not (is_aligned(k, step) and is_aligned(v, step)) or (alike and any(a != b for n, a, b in pairs if n > 1)):
+        raise AttentionError(
+            f"{backend} reads caches whose last axis is contiguous and whose other strides are "
+            f"{'equal ' if alike else ''}multiples of {step}, and k_cache and v_cache have {k.stride()} and "
+            f"{v.stride()}, from elements {k.storage_offset()} and {v.storage_offset()}. "
+            "Allocate them with cache_layout(...).allocate(...), or request a backend that takes any view."
+        )
+
+
+def rounded_query(q: Tensor, dtype: torch.dtype) -> Tensor:
+    """For a kernel that takes q in the cache's fp8 type. A plain cast would turn large values into NaN."""
+    most = torch.finfo(dtype).max
+    return q.clamp(-most, most).to(dtype, memory_format=torch.contiguous_format)
