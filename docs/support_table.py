@@ -22,7 +22,7 @@ def rows(backend: ar.Backend) -> Iterator[list[str]]:
             yield [
                 f"`{part.name}`",
                 ", ".join(each.forms),
-                "; ".join(map(hardware_text, each.hardware or part.hardware or backend.hardware)),
+                hardware_text(each.hardware or part.hardware or backend.hardware),
                 ", ".join(each.dtypes),
                 "any" if each.head_sizes is None else sizes_text(each.head_sizes),
                 ", ".join([f"pages: {sizes}", *each.kv_dtypes]) if paged else "",

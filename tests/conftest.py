@@ -1,6 +1,10 @@
 import os
 import sys
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Before torch loads. Its threads spin while they wait, which is ruinous beside other workers.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 from hypothesis import settings

@@ -17,6 +17,9 @@ LAYERS = [
     "_machine",
     "_registry",
     "_select",
+    "rules",
+    "_models",
+    "_deploy",
     "toolkit",
     "reference",
     "_run",
@@ -42,6 +45,7 @@ assert "torch_sdpa" in ar.available_backends({platform!r})
 assert ar.select(spec, platform={platform!r}).backend in list(ar.AttentionBackendEnum)
 assert ar.cache_layout(spec, platform={platform!r}).bytes_per_page
 assert main(["list", "--platform", "b200"]) == main(["explain", "--platform", "all"]) == 0
+assert main(["check", "--platform", "h100,b200", "--", "--page-size", "64"]) == 0
 heavy = {{"torch", "numpy", "triton", "transformers", "flash_attn", "flashinfer"}} & sys.modules.keys()
 assert not heavy, heavy
 """
@@ -85,7 +89,7 @@ def test_backends_use_only_the_public_api_and_not_each_other():
     root = ROOT / "backends"
     for path in root.glob("attn_backends/*/**/*.py"):
         for top, *rest in imports(path, root):
-            assert top != "attn_registry" or rest in ([], ["toolkit"]), (path, rest)
+            assert top != "attn_registry" or rest in ([], ["rules"], ["toolkit"]), (path, rest)
             # A module with a leading underscore is no backend, and may be shared.
             assert top != "attn_backends" or rest[0][0] == "_" or rest[0] == path.relative_to(root).parts[1], (
                 path,

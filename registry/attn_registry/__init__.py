@@ -1,6 +1,6 @@
 """Choose an attention backend, run it, and say why the others were passed over.
 
-Importing this package imports neither torch nor any kernel package. The names that need torch load on first use.
+Importing this package imports neither torch nor any kernel package. The heavier names load on first use.
 """
 
 from importlib import import_module as _import_module
@@ -25,7 +25,11 @@ from ._select.select import normalize_backend_name, parse_component_map, select
 
 __version__ = "0.1.0"
 
-_WITH_TORCH = {
+_ON_FIRST_USE = {
+    "ALLOWED_BACKENDS_PER_PHASE": "._deploy.graphs",
+    "Deployment": "._deploy.report",
+    "add_cli_args": "._deploy.flags",
+    "check_deployment": "._deploy.check",
     "Attention": "._run.module",
     "bind": "._run.module",
     "Plan": "._run.plan",
@@ -41,6 +45,10 @@ _WITH_TORCH = {
 if _TYPE_CHECKING:
     from enum import StrEnum
 
+    from ._deploy.check import check_deployment
+    from ._deploy.flags import add_cli_args
+    from ._deploy.graphs import ALLOWED_BACKENDS_PER_PHASE
+    from ._deploy.report import Deployment
     from ._integrations.enable import enable
     from ._run.graph_plan import GraphPlan
     from ._run.merge import merge_attention
@@ -56,9 +64,9 @@ else:
         if name == "AttentionBackendEnum":
             # Never stored here, because a registration rebuilds it.
             return _default_registry.enum
-        if name not in _WITH_TORCH:
+        if name not in _ON_FIRST_USE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = value = getattr(_import_module(_WITH_TORCH[name], __name__), name)
+        globals()[name] = value = getattr(_import_module(_ON_FIRST_USE[name], __name__), name)
         return value
 
     def __dir__() -> list[str]:
@@ -66,6 +74,7 @@ else:
 
 
 __all__ = [
+    "ALLOWED_BACKENDS_PER_PHASE",
     "CONTRACT_VERSION",
     "Attention",
     "AttentionBackendEnum",
@@ -77,6 +86,7 @@ __all__ = [
     "CallLimit",
     "Capability",
     "Deny",
+    "Deployment",
     "Extent",
     "Fact",
     "GraphPlan",
@@ -96,10 +106,12 @@ __all__ = [
     "Spec",
     "UnknownBackendError",
     "Variant",
+    "add_cli_args",
     "attention",
     "available_backends",
     "bind",
     "cache_layout",
+    "check_deployment",
     "component",
     "detect_platforms",
     "enable",

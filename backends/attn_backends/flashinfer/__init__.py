@@ -15,6 +15,7 @@ from attn_registry import (
     Setup,
     hookimpl,
 )
+from attn_registry.rules import Rule, Serves
 
 from .. import _flashinfer_package as package
 
@@ -114,3 +115,8 @@ def attention_backends() -> Iterator[Backend]:
         rank=_rank,
         build="attn_backends.flashinfer.kernels:build",
     )
+
+
+@hookimpl
+def deployment_rules() -> Iterator[Rule]:
+    yield Rule("flashinfer", "multi_item", lambda phase: [Serves("--enable-mis")])

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from attn_registry import Backend, Capability, Package, Rank, Rejection, Setup, hookimpl
+from attn_registry.rules import GraphOff, Rule, ServerName
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
 _FP8 = ("fp8_e4m3", "fp8_e5m2")
@@ -45,3 +46,9 @@ def attention_backends() -> Iterator[Backend]:
         rank=Rank(10, "the portable fallback"),
         build="attn_backends.torch_sdpa.kernels:build",
     )
+
+
+@hookimpl
+def deployment_rules() -> Iterator[Rule]:
+    yield Rule("torch_sdpa", "server_name", lambda phase: [ServerName("torch_native")])
+    yield Rule("torch_sdpa", "no_graphs", lambda phase: [GraphOff("the server never captures it", forced=True)])

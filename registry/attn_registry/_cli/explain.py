@@ -1,79 +1,87 @@
 """Show which backend a layer would get, and why each other one is passed over."""
 
 import argparse
-import dataclasses
+import re
 from collections.abc import Sequence
+from typing import Any
 
+from .._data.findings import Note
 from .._data.platform import Platform
 from .._data.selection import NO_BACKEND, NoBackendError, Selection, Verdict
-from .._data.spec import DTYPES, FORMS, FP8_DTYPES, NEEDS, Spec, Window
-from .._data.text import fold
-from .._machine.named import NAMED_PLATFORMS
-from .._machine.resolve import resolve_platforms
+from .._models.layers import Layer
 from .._select.select import select
-from .listing import PLATFORM_HELP
-from .output import Outcome, platform_rows, print_table
+from .listing import SEVERAL_HELP, several_platforms
+from .output import Outcome, briefly, platform_rows, print_table, printable
+from .workload import add_workload_arguments, names, read_workload
+
+# Nearly every vendor backend has these, so a comparison of platforms leaves them out.
+_ROUTINE = ("assumed", "compiles", "needs_zeroed")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--platform", help=f"{PLATFORM_HELP}; several with commas, or all (default: this machine)")
-
-    layer = parser.add_argument_group("the layer").add_argument
-    layer("--num-heads", type=int, default=32, metavar="N", help="query heads (default: 32)")
-    layer("--head-size", type=int, default=128, metavar="N", help="(default: 128)")
-    layer("--dtype", default="bfloat16", help=f"{', '.join(DTYPES)} (default: bfloat16)")
-    layer("--form", default="dense", help=f"{', '.join(FORMS)} (default: dense)")
-    layer("--num-kv-heads", type=int, metavar="N", help="(default: as --num-heads)")
-    layer("--head-size-v", type=int, metavar="N", help="(default: as --head-size)")
-    layer("--causal", action=argparse.BooleanOptionalAction, help="(default: causal on the paged forms only)")
-    layer("--scale", type=float, metavar="X", help="(default: 1 / sqrt(head size))")
-    layer("--window", type=_window, metavar="LEFT,RIGHT", help="keys seen on each side; none is unbounded")
-    layer("--softcap", type=float, metavar="X")
-    layer("--dropout", type=float, default=0.0, metavar="P")
-    layer("--page-size", type=int, metavar="N", help="(default: any that the backend takes)")
-    layer("--kv-dtype", metavar="DTYPE", help=f"{', '.join(FP8_DTYPES)} (default: as --dtype)")
-    layer("--needs", type=_names, nargs="+", action="extend", default=[], metavar="NEED", help=", ".join(NEEDS))
-
+    parser.add_argument("--platform", help=SEVERAL_HELP)
+    add_workload_arguments(parser)
     request = parser.add_argument_group("the request").add_argument
     request("--backend", metavar="REQUEST", help="a name, or a chain such as NAME/NAME/auto")
     request("--component", metavar="NAME", help="the part of the model that the layer is in")
     request("--role", default="self", help="self or cross (default: self)")
-    request("--allowed", type=_names, metavar="NAMES", help="the only backends that the model can use")
+    request("--allowed", type=names, metavar="NAMES", help="the only backends that the model can use")
     request("--default", metavar="REQUEST", help="the model's suggestion")
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
-    values = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Spec)}
-    values["needs"] = [need for needs in arguments.needs for need in needs]
-    spec = Spec(**values)
-    verdicts = [_verdict(spec, platform, arguments) for platform in _platforms(arguments.platform)]
-    return Outcome(
-        [verdict.to_dict() for verdict in verdicts],
-        lambda: _print_one(verdicts[0]) if len(verdicts) == 1 else _print_several(verdicts),
-        ok=all(isinstance(verdict, Selection) for verdict in verdicts),
-    )
+    workload, platforms = read_workload(arguments), several_platforms(arguments.platform)
+    # By kind of layer, and then by platform.
+    verdicts = [
+        [_verdict(layer, platform, arguments) for layer, platform in zip(same, platforms, strict=True)]
+        for same in zip(*map(workload.layers_on, platforms), strict=True)
+    ]
+    notes = [Note("model", each) for each in workload.caveats]
+    content = [
+        verdict.to_dict() | {"layers": layer.count, "notes": [each.to_dict() for each in (*verdict.notes, *notes)]}
+        for at in range(len(platforms))
+        for layer, verdict in zip(workload.model.layers, (same[at] for same in verdicts), strict=True)
+    ]
+    unmodelled = [f"The model has {what}, which attn-registry does not model" for what in workload.model.unmodelled]
+    content += [_unmodelled(platform, reason) for platform in platforms for reason in unmodelled]
+
+    def show() -> None:
+        for at, (layer, same) in enumerate(zip(workload.model.layers, verdicts, strict=True)):
+            print(end="\n" * bool(at))
+            count = layer.count if arguments.model else None
+            _print_one(same[0], count) if len(same) == 1 else _print_several(same, count)
+        closing = [*(f"{reason}." for reason in unmodelled), *(f"Note: {each}." for each in workload.caveats)]
+        if len(platforms) > 1:
+            if any(platform.source == "named" for platform in platforms):
+                closing.append("On a named platform, each backend's packages count as installed.")
+            closing.append("For every rejection, name one platform or add --json.")
+        print(end=printable("".join(f"\n{line}" for line in closing) + "\n" * bool(closing)))
+
+    found = all(isinstance(verdict, Selection) for same in verdicts for verdict in same)
+    return Outcome(content, show, ok=found and not unmodelled)
 
 
-def _platforms(text: str | None) -> tuple[Platform, ...]:
-    if text is None:
-        return resolve_platforms(None)
-    names = _names(text) or [text]
-    return resolve_platforms([each for name in names for each in (NAMED_PLATFORMS if fold(name) == "all" else [name])])
-
-
-def _verdict(spec: Spec, platform: Platform, arguments: argparse.Namespace) -> Verdict:
-    request = {name: getattr(arguments, name) for name in ("backend", "component", "role", "allowed", "default")}
+def _verdict(layer: Layer, platform: Platform, arguments: argparse.Namespace) -> Verdict:
+    request = {name: getattr(arguments, name) for name in ("backend", "allowed", "default")}
+    role = layer.role if arguments.model else arguments.role
     try:
-        return select(spec, platform=platform, **request)
+        return select(
+            layer.spec, platform=platform, component=layer.component or arguments.component, role=role, **request
+        )
     except NoBackendError as error:
         return error.verdict
 
 
-def _print_one(verdict: Verdict) -> None:
+def _unmodelled(platform: Platform, reason: str) -> dict[str, Any]:
+    empty = dict.fromkeys(("component", "role", "spec", "backend", "variant", "pin", "source", "layers"))
+    return {"platform": platform.name, **empty, "reason": reason, "notes": [], "rejected": {}}
+
+
+def _print_one(verdict: Verdict, count: int | None) -> None:
     print_table(
         [
             *platform_rows(verdict.platforms),
-            *_layer_rows(verdict),
+            *_layer_rows(verdict, count),
             ("Backend", _chosen(verdict) or NO_BACKEND),
             ("Reason", verdict.reason),
             ("Source", verdict.source),
@@ -83,31 +91,42 @@ def _print_one(verdict: Verdict) -> None:
     if verdict.rejected:
         print()
         rows = [
-            ("" if index else name, str(rejection))
-            for name, rejections in verdict.rejected.items()
-            for index, rejection in enumerate(rejections)
+            ("" if index else name, text) for name in verdict.rejected for index, text in enumerate(_why(verdict, name))
         ]
         print_table(rows, ("Passed over", "Why"))
 
 
-def _print_several(verdicts: Sequence[Verdict]) -> None:
-    print_table(_layer_rows(verdicts[0]))
+def _why(verdict: Verdict, name: str) -> list[str]:
+    """Where the hardware is wrong, the rest hardly matters. JSON has it all."""
+    rejections = verdict.rejected[name]
+    wrong = {variant for each in rejections if each.code == "hardware" for variant in _variants(each.message)}
+    return [
+        briefly(each) for each in rejections if each.code == "hardware" or not wrong.issuperset(_variants(each.message))
+    ]
+
+
+def _variants(message: str) -> list[str]:
+    label = re.match(r"(\w+(?:, \w+)*): ", message)
+    return label[1].split(", ") if label else [""]
+
+
+def _print_several(verdicts: Sequence[Verdict], count: int | None) -> None:
+    print_table(_layer_rows(verdicts[0], count))
     print()
-    rows = []
+    answers: dict[tuple[str, str], list[str]] = {}
     for verdict in verdicts:
-        details = [note.message for note in verdict.notes if note.code != "assumed"]
+        details = [f"in {verdict.spec.dtype}"] * (verdict.spec.dtype != verdicts[0].spec.dtype)
+        details += [note.message for note in verdict.notes if note.code not in _ROUTINE]
         if not isinstance(verdict, Selection):
-            details = [f"{name}: {each}" for name, rejections in verdict.rejected.items() for each in rejections]
-        rows.append((verdict.platform.name, _chosen(verdict) or "none", "\n".join([verdict.reason, *details])))
-    print_table(rows, ("Platform", "Backend", "Reason"))
-    print()
-    if any(verdict.platform.source == "named" for verdict in verdicts):
-        print("On a named platform, each backend's packages count as installed.")
-    print("For every rejection, name one platform or add --json.")
+            details += [f"{name}: {each}" for name in verdict.rejected for each in _why(verdict, name)]
+        answer = (_chosen(verdict) or "none", "\n".join([verdict.reason, *details]))
+        answers.setdefault(answer, []).append(verdict.platform.name)
+    print_table([("\n".join(names), *answer) for answer, names in answers.items()], ("Platform", "Backend", "Reason"))
 
 
-def _layer_rows(verdict: Verdict) -> list[tuple[str, str]]:
-    rows = [("Layer", f"{verdict.spec}{', cross-attention' if verdict.role == 'cross' else ''}")]
+def _layer_rows(verdict: Verdict, count: int | None) -> list[tuple[str, str]]:
+    label = "Layer" if count is None else f"{count} layer{'s' * (count > 1)}"
+    rows = [(label, f"{verdict.spec}{', cross-attention' if verdict.role == 'cross' else ''}")]
     return [*rows, ("Component", verdict.component)] if verdict.component else rows
 
 
@@ -115,21 +134,3 @@ def _chosen(verdict: Verdict) -> str | None:
     if not isinstance(verdict, Selection):
         return None
     return f"{verdict.backend} ({verdict.variant})" if verdict.variant else verdict.backend
-
-
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]
-
-
-def _window(text: str) -> Window:
-    try:
-        left, right = (
-            None if fold(side) in ("", "none", "null") else int(side) for side in text.strip("()[] ").split(",")
-        )
-    except ValueError:
-        size = int(text) if text.isdecimal() and int(text) else 256
-        raise argparse.ArgumentTypeError(
-            f"must be a pair LEFT,RIGHT, not {text!r}. For the last {size} tokens, the current one included, "
-            f"write --window {size - 1},0"
-        ) from None
-    return left, right

@@ -3,16 +3,27 @@
 import argparse
 from collections.abc import Iterator
 
+from .._data.platform import Platform
 from .._data.selection import platform_name
+from .._data.text import fold
 from .._machine.named import NAMED_PLATFORMS
 from .._machine.resolve import resolve_platforms
 from .._select.listing import BackendStatus, list_backends
 from .._select.scope import registry_in_force
-from .output import Outcome, platform_rows, print_table
+from .output import Outcome, briefly, platform_rows, print_table
 
 PLATFORM_HELP = f"a snapshot file, a device such as cuda:1, or one of: {', '.join(NAMED_PLATFORMS)}"
 
+SEVERAL_HELP = f"{PLATFORM_HELP}; several with commas, or all (default: this machine)"
+
 _ASSUMED = "On a named platform, each backend's packages count as installed, at the versions it was checked with."
+
+
+def several_platforms(text: str | None) -> tuple[Platform, ...]:
+    if text is None:
+        return resolve_platforms(None)
+    names = [name.strip() for name in text.split(",") if name.strip()] or [text]
+    return resolve_platforms([each for name in names for each in (NAMED_PLATFORMS if fold(name) == "all" else [name])])
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +55,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
 
 def _rows(backend: BackendStatus, indent: str = "") -> Iterator[tuple[str, str, str]]:
     evaluated = all(reason.code != "not_evaluated" for reason in backend.reasons)
-    details = backend.summary if backend.variants or not backend.reasons else "\n".join(map(str, backend.reasons))
+    details = backend.summary if backend.variants or not backend.reasons else "\n".join(map(briefly, backend.reasons))
     yield indent + backend.name, backend.status if evaluated else "not evaluated", details
     for variant in backend.variants:
         yield from _rows(variant, "  ")

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._data.errors import AttentionError
-from . import explain, listing, snapshot, verify
+from . import check, explain, listing, snapshot, verify
 from .output import Outcome, printable
 
 NEGATIVE_VERDICT, WRONG_USE = 1, 2
+COMMANDS = {"list": listing, "explain": explain, "check": check, "snapshot": snapshot, "verify": verify}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,12 +27,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"attn-registry {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, command in {"list": listing, "explain": explain, "snapshot": snapshot, "verify": verify}.items():
+    for name, command in COMMANDS.items():
         own = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         own.add_argument("--json", action="store_true", help="print JSON alone on standard output")
         own.set_defaults(run=command.run)
         command.add_arguments(own)
-    arguments = parser.parse_args(argv)
+    # A server's flags follow "--", and are not this parser's to judge.
+    words = list(sys.argv[1:] if argv is None else argv)
+    at = words.index("--") if words[:1] == ["check"] and "--" in words else len(words)
+    arguments, unknown = parser.parse_known_args(words[:at])
+    if unknown:
+        advice = ". Put the server's flags after --" if arguments.run is check.run else ""
+        parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}{advice}")
+    arguments.server_flags = words[at + 1 :]
 
     # The output already says all that the selector would log.
     quiet = logging.NullHandler()

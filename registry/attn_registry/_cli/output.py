@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from .._data.findings import Rejection
 from .._data.platform import Platform
 from .._data.text import escaped
 
@@ -23,6 +24,11 @@ class Outcome(NamedTuple):
     json: object
     show: Callable[[], None]
     ok: bool = True
+
+
+def briefly(rejection: Rejection) -> str:
+    """In a table of all backends, the advice to choose another says nothing."""
+    return rejection.message if rejection.hint == "Choose another backend." else str(rejection)
 
 
 def printable(text: str) -> str:

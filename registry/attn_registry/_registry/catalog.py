@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from .._data.contract import AUTO, Backend, Variant
 from .._data.errors import AttentionError, UnknownBackendError
 from .._data.frozen import Memo
+from .._data.rules import Rule
 from .._data.text import did_you_mean, fold, listed
 from .plugins import PluginFailure
 
@@ -51,8 +52,15 @@ class Candidate:
 class Catalog:
     """Never changes. A registration makes a new one, so no cache outlives the backends that filled it."""
 
-    def __init__(self, backends: Iterable[Backend], failures: Sequence[PluginFailure], blocked: Sequence[str]) -> None:
+    def __init__(
+        self,
+        backends: Iterable[Backend],
+        failures: Sequence[PluginFailure],
+        blocked: Sequence[str],
+        rules: Iterable[Rule],
+    ) -> None:
         self.backends = {backend.name: backend for backend in sorted(backends, key=lambda each: each.name)}
+        self.rules = tuple(sorted(rules, key=lambda rule: (rule.backend, rule.name)))
         self.failures, self.blocked = tuple(failures), tuple(blocked)
         self.candidates = tuple(
             Candidate(backend, variant) for backend in self.backends.values() for variant in backend.variants or (None,)

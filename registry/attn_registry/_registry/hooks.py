@@ -1,10 +1,11 @@
-"""The pluggy hook through which backends arrive."""
+"""The pluggy hooks through which backends and their deployment rules arrive."""
 
 from collections.abc import Iterable
 
 import pluggy
 
 from .._data.contract import Backend
+from .._data.rules import Rule
 
 #: pluggy's project name, and the entry-point group.
 GROUP = "attn_registry"
@@ -16,3 +17,8 @@ hookimpl = pluggy.HookimplMarker(GROUP)
 @hookspec
 def attention_backends() -> Iterable[Backend]:  # type: ignore[empty-body]
     """Return or yield the plugin's declarations. Import neither torch nor a kernel package here."""
+
+
+@hookspec
+def deployment_rules() -> Iterable[Rule]:  # type: ignore[empty-body]
+    """Return or yield rules for `check_deployment`, about this plugin's backends or any others."""

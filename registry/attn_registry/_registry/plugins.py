@@ -4,12 +4,13 @@ import importlib.metadata
 import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pluggy
 
 from .._data.contract import Backend
 from .._data.errors import PluginError
+from .._data.rules import Rule
 from .._data.text import describe_error, did_you_mean, fold
 from . import hooks
 
@@ -24,6 +25,7 @@ class Plugin:
     #: None for a plugin registered from code.
     distribution: str | None
     backends: tuple[Backend, ...]
+    rules: tuple[Rule, ...] = ()
 
     @property
     def names(self) -> list[str]:
@@ -32,7 +34,11 @@ class Plugin:
         return [name for part in parts for name in dict.fromkeys((part.name, *part.aliases))]
 
     def without(self, names: Collection[str]) -> "Plugin":
-        return Plugin(self.name, self.distribution, tuple(each for each in self.backends if each.name not in names))
+        gone = {part.name for each in self.backends if each.name in names for part in (each, *each.variants)}
+        backends = tuple(each for each in self.backends if each.name not in names)
+        return Plugin(
+            self.name, self.distribution, backends, tuple(each for each in self.rules if each.backend not in gone)
+        )
 
     def __str__(self) -> str:
         origin = f"of distribution '{self.distribution}'" if self.distribution else "registered from code"
@@ -55,8 +61,9 @@ class PluginFailure:
 
 
 def read_plugin(source: object, name: str, distribution: str | None = None) -> Plugin:
-    """The declarations of a `Backend`, or of a module or object that implements the hook."""
-    plugin = Plugin(name, distribution, (source,) if isinstance(source, Backend) else _call_hook(source))
+    """The declarations of a `Backend`, or of a module or object that implements the hooks."""
+    backends, rules = ((source,), ()) if isinstance(source, Backend) else _call_hooks(source)
+    plugin = Plugin(name, distribution, backends, rules)
     names = plugin.names
     if len(set(names)) < len(names):
         repeated = next(name for name in names if names.count(name) > 1)
@@ -64,7 +71,7 @@ def read_plugin(source: object, name: str, distribution: str | None = None) -> P
     return plugin
 
 
-def _call_hook(source: object) -> tuple[Backend, ...]:
+def _call_hooks(source: object) -> tuple[tuple[Backend, ...], tuple[Rule, ...]]:
     # A manager for each plugin: whatever goes wrong halfway is dropped with it.
     manager = pluggy.PluginManager(hooks.GROUP)
     manager.add_hookspecs(hooks)
@@ -76,17 +83,21 @@ def _call_hook(source: object) -> tuple[Backend, ...]:
     for hook in sorted(vars(manager.hook).keys() - known):
         raise PluginError(f"It implements the unknown hook '{hook}'.{did_you_mean(hook, known)}")
 
-    results = manager.hook.attention_backends()
-    if not results:
+    backends, rules = manager.hook.attention_backends(), manager.hook.deployment_rules()
+    if not backends and not rules:
         raise PluginError(
             "It declares nothing. Give it a function attention_backends(), marked with "
             "@attn_registry.hookimpl, that returns its Backend declarations."
         )
-    backends = tuple(results[0]) if isinstance(results[0], Iterable) else tuple(results)
-    for backend in backends:
-        if not isinstance(backend, Backend):
-            raise PluginError(f"attention_backends() must give Backend values, not {backend!r}.")
-    return backends
+    return _values("attention_backends", backends, Backend), _values("deployment_rules", rules, Rule)
+
+
+def _values(hook: str, results: list[Any], kind: type) -> tuple[Any, ...]:
+    values = tuple(results[0]) if results and isinstance(results[0], Iterable) else tuple(results)
+    for value in values:
+        if not isinstance(value, kind):
+            raise PluginError(f"{hook}() must give {kind.__name__} values, not {value!r}.")
+    return values
 
 
 class Installed(NamedTuple):

@@ -41,7 +41,9 @@ class Registry:
         """Remove a backend. Layers that are bound to it keep it."""
         gone = self._catalog().target(name).backend
         with self._lock:
-            self._plugins = [kept for plugin in self._plugins if (kept := plugin.without([gone])).backends]
+            self._plugins = [
+                kept for plugin in self._plugins if (kept := plugin.without([gone])).backends or kept.rules
+            ]
             self._current = None
 
     @property
@@ -68,7 +70,8 @@ class Registry:
         with self._lock:
             if self._current is None:
                 backends = [backend for plugin in self._plugins for backend in plugin.backends]
-                self._current = Catalog(backends, installed.failures, installed.blocked)
+                rules = [rule for plugin in self._plugins for rule in plugin.rules]
+                self._current = Catalog(backends, installed.failures, installed.blocked, rules)
             return self._current
 
     def _load(self) -> Installed:

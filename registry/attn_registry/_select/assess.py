@@ -88,6 +88,8 @@ def _assess_on(candidate: Candidate, spec: Spec, platform: Platform, request: Re
     ]
     capability, gaps = best_capability(candidate.declared("capabilities"), spec, platform)
     gaps = gaps or list(newer_than_contract(backend.contract, spec))
+    if any(each.code == "hardware" for each in unmet):
+        gaps = [each for each in gaps if each.code != "hardware"]
     found: list[Rejection | Note | CallLimit] = [*unmet, *gaps, *denials(candidate, request.deny, platform, spec)]
     rank = None
     # A plugin's functions may rely on its declared hardware and packages being there.

@@ -40,7 +40,9 @@ def unmet_requirements(candidate: Candidate, platform: Platform) -> list[Rejecti
         message = "is not registered on the snapshot's machine"
         return [Rejection("missing_plugin", message, "Install its plugin there, and take a new snapshot.")]
     hardware = [found for part in candidate.parts for found in unfit_hardware(part.hardware, platform)]
-    packages = [package for part in candidate.parts for package in part.packages]
+    # No install would help on the wrong hardware.
+    usable = not any(each.code == "hardware" for each in hardware)
+    packages = [package for part in candidate.parts for package in part.packages if usable]
     found = [*hardware, *(each for package in packages for each in _unmet_package(package, platform))]
     if found:
         return found
@@ -66,7 +68,9 @@ def unfit_hardware(options: Collection[Any], platform: Platform) -> list[Rejecti
     """Nothing if one of the options fits, or if there are none."""
     fitting = [each for each in options if _is_this_device(each, platform)]
     if options and not fitting:
-        needed = "; or ".join(hardware_text(each) for each in options)
+        # Generations are of interest only for the kind of device that is here.
+        same_kind = [each for each in options if each.kind == platform.kind]
+        needed = hardware_text(same_kind) if same_kind else listed(dict.fromkeys(each.kind for each in options))
         return [Rejection("hardware", f"needs {needed}, found {platform.hardware}", "Choose another backend.")]
     return min((list(_unfit_toolkits(each, platform)) for each in fitting), key=len, default=[])
 
@@ -97,10 +101,18 @@ def _is_this_device(hardware: Hardware, platform: Platform) -> bool:
     )
 
 
-def hardware_text(hardware: Hardware) -> str:
-    if hardware.sm is not None:
-        return f"{hardware.kind} {sizes_text(hardware.sm, 'SM')}"
-    return hardware.kind if hardware.archs is None else f"{hardware.kind} {listed(hardware.archs)}"
+def hardware_text(options: Collection[Hardware]) -> str:
+    parts = []
+    for kind in dict.fromkeys(each.kind for each in options):
+        own = [each for each in options if each.kind == kind]
+        sms = [each.sm for each in own if each.sm is not None]
+        if any(each.sm is None and each.archs is None for each in own):
+            parts.append(kind)
+        elif sms:
+            parts.append(f"{kind} {sizes_text(sms[0] if len(sms) == 1 else set().union(*sms), 'SM')}")
+        else:
+            parts.append(f"{kind} {listed(dict.fromkeys(arch for each in own for arch in each.archs or ()))}")
+    return "; ".join(parts)
 
 
 def _unfit_toolkits(hardware: Hardware, platform: Platform) -> Iterator[Rejection]:

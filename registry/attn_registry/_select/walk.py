@@ -173,17 +173,23 @@ def _rejected(
 ) -> dict[str, tuple[Rejection, ...]]:
     winner = picks[0] if picks else None
     runners_up = {pick.assessment.candidate: pick for pick in picks[1:]}
-    rejected: dict[str, list[Rejection]] = {}
+    by_name: dict[str, dict[Rejection, list[str]]] = {}
     for each in assessments:
         candidate = each.candidate
         if winner and each is winner.assessment:
             continue
         found = each.rejections or (_passed_over(each, runners_up.get(candidate), winner, first),)
-        if candidate.variant is None or (winner and candidate.backend is winner.assessment.candidate.backend):
-            rejected[candidate.name] = list(found)
-        else:
-            rejected.setdefault(candidate.backend.name, []).extend(labelled(candidate.name, one) for one in found)
-    return {name: tuple(rejected[name]) for name in sorted(rejected)}
+        alone = candidate.variant is None or (winner and candidate.backend is winner.assessment.candidate.backend)
+        own = by_name.setdefault(candidate.name if alone else candidate.backend.name, {})
+        for rejection in found:
+            own.setdefault(rejection, []).extend([] if alone else [candidate.name])
+    # What several variants have in common is said once.
+    return {
+        name: tuple(
+            labelled(", ".join(variants), each) if variants else each for each, variants in by_name[name].items()
+        )
+        for name in sorted(by_name)
+    }
 
 
 def _passed_over(each: Assessment, own: _Pick | None, winner: _Pick | None, first: _Stage) -> Rejection:

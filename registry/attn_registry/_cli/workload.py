@@ -1,0 +1,104 @@
+"""The layers that a command is about: one from a flag for each field of a spec, or a model's."""
+
+import argparse
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from .._data.errors import AttentionError
+from .._data.platform import Platform
+from .._data.spec import DTYPES, FORMS, FP8_DTYPES, NEEDS, PAGED_FORMS, Spec, Window, whole
+from .._data.text import fold, listed, one_of
+from .._models.layers import ASSUMED, ASSUMED_SHAPE, Layer, Model, read_model
+from .._models.source import ConfigUnavailableError, load_config
+
+# What a model's config decides.
+_SHAPE = ("num_heads", "head_size", "num_kv_heads", "head_size_v", "causal", "scale", "window", "softcap")
+
+
+def add_workload_arguments(parser: argparse.ArgumentParser) -> None:
+    model = parser.add_argument_group("a model's layers").add_argument
+    model("--model", metavar="PATH", help="a folder, a config.json or a hub name; only the config is read")
+    model("--tp-size", type=int, default=1, metavar="N", help="the ranks that share the heads (default: 1)")
+
+    layer = parser.add_argument_group("or one layer").add_argument
+    layer("--num-heads", type=int, metavar="N", help="query heads (default: 32)")
+    layer("--head-size", type=int, metavar="N", help="(default: 128)")
+    layer("--num-kv-heads", type=int, metavar="N", help="(default: as --num-heads)")
+    layer("--head-size-v", type=int, metavar="N", help="(default: as --head-size)")
+    layer("--causal", action=argparse.BooleanOptionalAction, help="(default: causal on the paged forms only)")
+    layer("--scale", type=float, metavar="X", help="(default: 1 / sqrt(head size))")
+    layer("--window", type=_window, metavar="LEFT,RIGHT", help="keys seen on each side; none is unbounded")
+    layer("--softcap", type=float, metavar="X")
+
+    both = parser.add_argument_group("for either").add_argument
+    both("--dtype", help=f"{', '.join(DTYPES)} (default: the model's, or bfloat16; float16 on a card without it)")
+    both("--form", default="dense", help=f"{', '.join(FORMS)} (default: dense)")
+    both("--dropout", type=float, default=0.0, metavar="P")
+    both("--page-size", type=int, metavar="N", help="(default: any that the backend takes)")
+    both("--kv-dtype", metavar="DTYPE", help=f"{', '.join(FP8_DTYPES)} (default: as --dtype)")
+    both("--needs", type=names, nargs="+", action="extend", default=[], metavar="NEED", help=", ".join(NEEDS))
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Model
+    dtype_is_given: bool
+    caveats: tuple[str, ...] = ()
+
+    def layers_on(self, platform: Platform) -> list[Layer]:
+        lacks_bfloat16 = not self.dtype_is_given and (platform.sm or 80) < 80
+        return [
+            dataclasses.replace(each, spec=each.spec.replace(dtype="float16"))
+            if lacks_bfloat16 and each.spec.dtype == "bfloat16"
+            else each
+            for each in self.model.layers
+        ]
+
+
+def read_workload(arguments: argparse.Namespace) -> Workload:
+    shape = {name: value for name in _SHAPE if (value := getattr(arguments, name)) is not None}
+    form, needs = one_of("form", arguments.form, FORMS), [need for each in arguments.needs for need in each]
+    cache: dict[str, Any] = {"form": form, "page_size": arguments.page_size, "kv_dtype": arguments.kv_dtype}
+    caveats: tuple[str, ...] = ()
+    if arguments.model is None:
+        shape = {"num_heads": 32, "head_size": 128, "dtype": arguments.dtype or "bfloat16"} | shape
+        model = Model((Layer(Spec(**shape, **cache), 1),))
+    elif shape:
+        flags = listed((f"--{name.replace('_', '-')}" for name in shape), "and")
+        raise AttentionError(f"The model's config decides {flags}. Leave that out, or --model.")
+    else:
+        try:
+            model = read_model(load_config(arguments.model))
+            caveats = model.caveats
+        except ConfigUnavailableError as error:
+            model, caveats = (
+                ASSUMED,
+                (f"the config of {arguments.model} cannot be had: {error}. Assumed: {ASSUMED_SHAPE}",),
+            )
+
+    layers = []
+    for layer in model.layers:
+        changes = {"dtype": arguments.dtype or model.dtype or "bfloat16", "dropout": arguments.dropout}
+        changes |= cache if layer.served or form not in PAGED_FORMS else {}
+        layer = dataclasses.replace(layer, spec=layer.spec.replace(**changes, needs=[*layer.spec.needs, *needs]))
+        layers.append(layer.sharded(whole("--tp-size", arguments.tp_size)) if layer.served else layer)
+    return Workload(dataclasses.replace(model, layers=tuple(layers)), arguments.dtype is not None, caveats)
+
+
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _window(text: str) -> Window:
+    try:
+        left, right = (
+            None if fold(side) in ("", "none", "null") else int(side) for side in text.strip("()[] ").split(",")
+        )
+    except ValueError:
+        size = int(text) if text.isdecimal() and int(text) else 256
+        raise argparse.ArgumentTypeError(
+            f"must be a pair LEFT,RIGHT, not {text!r}. For the last {size} tokens, the current one included, "
+            f"write --window {size - 1},0"
+        ) from None
+    return left, right

@@ -1,0 +1,1 @@
+"""Checking a server's launch flags. The flags are SGLang's."""

@@ -1,0 +1,96 @@
+"""The result of a check, and the notebook that the rules write it in."""
+
+import copy
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from .._data.errors import AttentionError
+
+
+@dataclass(frozen=True)
+class Problem:
+    code: str
+    flag: str
+    message: str
+    hint: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.flag}: {self.message} {self.hint}".rstrip()
+
+
+@dataclass(frozen=True)
+class Change:
+    flag: str
+    old: Any
+    new: Any
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.flag}: {'unset' if self.old is None else self.old} becomes {self.new}, because {self.reason}."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    """What `check_deployment` found for one platform."""
+
+    platform: str
+    errors: list[Problem]
+    warnings: list[Problem]
+    changes: list[Change]
+    #: The flags that are not ours.
+    not_checked: list[str]
+    assumed: list[str]
+    resolved: dict[str, Any]
+    #: The flags to give the server, in its own spelling. Empty unless `ok`.
+    launch_args: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return not self.errors
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"platform": self.platform, "ok": self.ok} | asdict(self)
+
+    def raise_for_errors(self) -> None:
+        if self.errors:
+            lines = "".join(f"\n  {error}" for error in self.errors)
+            raise AttentionError(f"The attention settings cannot run on {self.platform}:{lines}")
+
+
+@dataclass
+class Notebook:
+    strict: bool
+    errors: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    assumed: list[str] = field(default_factory=list)
+
+    def copy(self) -> "Notebook":
+        return copy.deepcopy(self)
+
+    def error(self, code: str, flag: str, message: str, hint: str = "") -> None:
+        _add(self.errors, Problem(code, flag, _sentence(message), _sentence(hint)))
+
+    def warn(self, code: str, flag: str, message: str, hint: str = "") -> None:
+        _add(self.warnings, Problem(code, flag, _sentence(message), _sentence(hint)))
+
+    def doubt(self, code: str, flag: str, message: str, hint: str = "") -> None:
+        """A warning that `strict` turns into an error."""
+        (self.error if self.strict else self.warn)(code, flag, message, hint)
+
+    def adjust(self, flag: str, old: object, new: object, reason: str, *, explicit: bool) -> None:
+        """The server would do this too. It is a doubt where it overrides what the user wrote."""
+        if old == new:
+            return
+        _add(self.changes, Change(flag, old, new, reason))
+        if explicit:
+            self.doubt("overridden", flag, f"{old} is replaced by {new}, because {reason}", f"Write {flag} {new}")
+
+
+def _add(items: list[Any], item: object) -> None:
+    if item not in items:
+        items.append(item)
+
+
+def _sentence(text: str) -> str:
+    return text if not text or text.endswith((".", "?")) else f"{text}."

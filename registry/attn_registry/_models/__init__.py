@@ -1,0 +1,1 @@
+"""The attention layers of a model, from its config.json alone."""
