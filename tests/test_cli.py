@@ -59,7 +59,7 @@ def test_one_platform_without_a_backend_is_a_negative_verdict(cli):
     ("arguments", "status", "words"),
     [
         ("list --platform t4", 0, "fa3 unsupported needs cuda SM80 to SM121, found cuda SM75"),
-        ("explain --platform h100 --head-size 72", 0, "fa fa2: does not implement head size 72, only 32 to 256"),
+        ("explain --platform h100 --head-size 72", 0, "fa fa2, fa3: does not implement head size 72, only 32 to 256"),
         ("explain --platform all", 0, "h100 fa (fa3) highest rank (80)"),
         ("explain --platform t4 --backend fa", 1, "Backend No compatible attention backend is available"),
         ("explain --platform t4,h100 --backend fa", 1, "t4 none the request 'fa'"),

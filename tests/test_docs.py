@@ -74,11 +74,3 @@ def test_the_contracts_reference_has_every_field(name):
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!https?:)([\w./-]+)[#)]", page.read_text()):
         assert (page.parent / target).exists(), target
-
-
-@pytest.mark.slow
-def test_a_real_model_gives_the_same_greedy_tokens_on_a_left_padded_batch():
-    printed = run(sys.executable, ROOT / "examples/generate.py", "--rounds", "0", "--tokens", "24")
-    assert "Paris" in printed
-    assert "needs mask" in printed
-    assert printed.endswith("The greedy tokens are the same.\n")

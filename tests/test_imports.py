@@ -73,7 +73,7 @@ def imports(path, root):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and id(node) not in skipped:
             base = package[: len(package) - node.level + 1] if node.level else []
-            yield base + (node.module.split(".") if node.module else [])
+            yield from [base + node.module.split(".")] if node.module else ([*base, each.name] for each in node.names)
 
 
 def test_imports_in_the_host_run_one_way():
@@ -82,7 +82,7 @@ def test_imports_in_the_host_run_one_way():
         own = LAYERS.index(path.relative_to(root).parts[1])
         for top, *rest in imports(path, root):
             assert top != "attn_backends", path
-            assert top != "attn_registry" or not rest or LAYERS.index(rest[0]) <= own, (path, rest)
+            assert top != "attn_registry" or rest in ([], ["__version__"]) or LAYERS.index(rest[0]) <= own, (path, rest)
 
 
 def test_backends_use_only_the_public_api_and_not_each_other():

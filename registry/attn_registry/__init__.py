@@ -40,6 +40,7 @@ _ON_FIRST_USE = {
     "merge_attention": "._run.merge",
     "get_attn_backend": "._run.short_form",
     "enable": "._integrations.enable",
+    "register_transformers": "._integrations.enable",
 }
 
 if _TYPE_CHECKING:
@@ -49,7 +50,7 @@ if _TYPE_CHECKING:
     from ._deploy.flags import add_cli_args
     from ._deploy.graphs import ALLOWED_BACKENDS_PER_PHASE
     from ._deploy.report import Deployment
-    from ._integrations.enable import enable
+    from ._integrations.enable import enable, register_transformers
     from ._run.graph_plan import GraphPlan
     from ._run.merge import merge_attention
     from ._run.module import Attention, bind
@@ -124,6 +125,7 @@ __all__ = [
     "paged_attention",
     "parse_component_map",
     "register_backend",
+    "register_transformers",
     "select",
     "unregister_backend",
     "use",

@@ -125,7 +125,7 @@ def test_variants_are_judged_and_reported_one_by_one():
     choice = select("h100")
     assert (choice.backend, choice.variant, choice.pin, codes(choice, "fa2")) == ("fa", "fa3", "fa3", ["outranked"])
     assert select("h100", spec(needs="grad")).pin == select("h100", backend="fa2").pin == "fa2"
-    assert "fa2: needs cuda SM80 to SM121, found cuda SM75" in why(select("t4"), "fa")
+    assert "fa2, fa3: needs cuda SM80 to SM121, found cuda SM75" in why(select("t4"), "fa")
 
 
 def test_a_pinned_variant_is_never_swapped_for_another():
@@ -163,7 +163,7 @@ def test_when_all_are_rejected_one_error_has_everything():
     assert text.splitlines()[0] == "No compatible attention backend is available for component 'vae'"
     assert all(part in text for part in ("SM75", "'fa/auto'", "prefill float32"))
     assert len(error.rejected) == 6
-    assert codes(error, "trtllm_mha") == ["hardware", "hardware"]
+    assert codes(error, "trtllm_mha") == ["hardware"]
     assert codes(error, "flashinfer") == ["dtype", "grad"]
     assert all(each.message in text for found in error.rejected.values() for each in found)
     assert error.to_dict()["backend"] is None

@@ -65,7 +65,7 @@ def test_nothing_run_is_never_a_pass():
         yield ar.Rejection("no", "takes nothing")
 
     for idle, why in [
-        (backend("elsewhere", hardware=[ar.Hardware("cuda", sm=[1])]), "needs cuda SM1"),
+        (backend("elsewhere", hardware=[ar.Hardware("cuda", sm=[1])]), "needs cuda, found cpu"),
         (planted(limits=refuses), "decline every case with bfloat16, dense"),
         (planted(metadata=[ar.Option("step", required=True)]), "needs a value for step"),
     ]:

@@ -1,4 +1,5 @@
 import gc
+import sys
 
 import pytest
 import torch
@@ -6,8 +7,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import attn_registry as ar
 from attn_registry import reference
+from attn_registry.testing import sample_call
 from imaginary import backend, registry, small
 from problems import assert_gradients_match, assert_matches
+from sandbox import run
 
 
 @pytest.fixture(autouse=True)
@@ -103,11 +106,31 @@ def test_fully_dynamic_shapes():
     assert torch.equal(compiled(model, dynamic=True)[0](x), model(x))
 
 
-def test_export():
-    model, x = TwoLayers(device="cpu"), torch.randn(2, 5, 2, 8)
-    program = torch.export.export(model, (x,), dynamic_shapes=[{1: torch.export.Dim("length")}])
-    longer = torch.randn(2, 33, 2, 8)
-    assert torch.equal(program.module()(longer), model(longer))
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("form", ["dense", "varlen", "prefill", "decode"])
+def test_an_exported_layer_takes_other_lengths(form, strict):
+    def arguments(q_lens, kv_lens):
+        sample = sample_call(layer, [1] * len(q_lens) if form == "decode" else q_lens, kv_lens)
+        return sample.q, sample.k, sample.v, *([layer.plan(**sample.step)] if sample.step else [])
+
+    layer = ar.Attention(small(form=form, causal=True), device="cpu")
+    first, second = arguments([3, 3], [20, 20]), arguments([9, 9, 9], [40, 40, 40])
+    # A plan is seen as one tensor, whose length follows the batch.
+    shapes = [dict.fromkeys(range(each.ndim - 2), torch.export.Dim.AUTO) for each in first[:3]]
+    shapes += [[{0: torch.export.Dim.AUTO}]] * (form != "dense")
+    program = torch.export.export(layer, first, dynamic_shapes=shapes, strict=strict)
+    assert torch.equal(program.module()(*second), layer(*second))
+
+
+def test_an_exported_program_runs_in_another_process(tmp_path):
+    model, x = TwoLayers(backend="torch_sdpa", device="cpu"), torch.randn(2, 5, 2, 8)
+    torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")
+    torch.save((x, model(x)), tmp_path / "values.pt")
+    program = (
+        "import torch; from attn_registry import Attention; x, out = torch.load('values.pt');"
+        "assert torch.equal(torch.export.load('model.pt2').module()(x), out)"
+    )
+    run(sys.executable, "-c", program, cwd=tmp_path)
 
 
 def test_a_one_off_call_breaks_the_graph_and_so_follows_use():

@@ -5,10 +5,10 @@ import itertools
 import torch
 
 from attn_registry import Setup
-from attn_registry.toolkit import Batch, Call, Kernel, Result, without_keys
+from attn_registry.toolkit import Batch, Call, Kernel, Result, Shortcut, without_keys
 
 from .dense import attend, joined
-from .direct import attend_directly, suits_direct
+from .direct import direct_way, suits_direct
 from .paged import Group, attend_group, attend_request, in_group, plan_groups, refresh_group
 from .problem import Rules
 
@@ -37,9 +37,12 @@ class Dense(_Base):
         super().__init__(setup)
         self._may_be_direct = self.device.type == "cpu" and suits_direct(setup.spec)
 
+    def shortcut(self, call: Call) -> Shortcut | None:
+        return direct_way(self.spec, call) if self._may_be_direct else None
+
     def run(self, call: Call) -> Result:
-        if self._may_be_direct and (out := attend_directly(self.spec, call)) is not None:
-            return out, None
+        if (direct := self.shortcut(call)) is not None:
+            return direct(call.q, call.k, call.v), None
         out, lse = attend(call.q, call.k, call.v, self.rules(call), call.mask, call.sinks, call.alibi_slopes)
         return out, None if lse is None else lse.float()
 

@@ -38,7 +38,9 @@ def run(arguments: argparse.Namespace) -> Outcome:
     ]
     notes = [Note("model", each) for each in workload.caveats]
     content = [
-        verdict.to_dict() | {"layers": layer.count, "notes": [each.to_dict() for each in (*verdict.notes, *notes)]}
+        verdict.to_dict()
+        | {"notes": [each.to_dict() for each in (*verdict.notes, *notes)]}
+        | ({"layers": layer.count} if arguments.model else {})
         for at in range(len(platforms))
         for layer, verdict in zip(workload.model.layers, (same[at] for same in verdicts), strict=True)
     ]

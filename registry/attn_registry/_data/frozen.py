@@ -51,12 +51,10 @@ class Memo(Generic[K, V]):
         self._values: dict[K, V] = {}
         self._limit = limit
         self._lock = threading.Lock()
+        self.get: Callable[[K], V | None] = self._values.get
 
     def __len__(self) -> int:
         return len(self._values)
-
-    def get(self, key: K) -> V | None:
-        return self._values.get(key)
 
     def setdefault(self, key: K, value: V) -> V:
         with self._lock:

@@ -1,58 +1,36 @@
 """One line that sends a model's attention through the registry."""
 
-from __future__ import annotations
-
+import dataclasses
+import importlib
+import re
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+import warnings
+from typing import Any
 
 from torch import nn
 
-from .._data.errors import AttentionError
-from .._data.selection import Selection
+from .._data.errors import AttentionError, AttentionWarning
 from .._registry.registry import Registry
-from .._select.parsing import ComponentsLike, OptionsLike, RequestLike
-from .._select.request import capture_request
+from .._select.parsing import ANY, ComponentsLike, OptionsLike, RequestLike
+from .._select.request import Request, capture_request
 from .._select.scope import current_scope, entered, registry_in_force
 from .._select.settings import Settings
+from .handle import Handle
+from .parts import Installation, UnreachableError
 from .site import Site
 
+_DENOISERS = r"(transformer|unet|prior|decoder|denoiser)(_.*)?"
 
-class Handle:
-    """What `enable` did to one model. As a context manager, it undoes that on exit."""
 
-    def __init__(self, site: Site, restore: Callable[[], None]) -> None:
-        self._site = site
-        self._restore: Callable[[], None] | None = restore
+def register_transformers() -> None:
+    """Make `attn_implementation="attn_registry"` work. Such a model follows `use` and the environment."""
+    from .transformers_call import register
 
-    @property
-    def selections(self) -> list[Selection]:
-        """One for each kind of layer that has been bound so far."""
-        return self._site.selections()
-
-    def set_metadata(self, metadata: Mapping[str, Any] | None = None, /, **entries: Any) -> None:
-        """Set the per-step facts that the chosen backend declares. They hold until the next such call."""
-        self._site.set_metadata({**(metadata or {}), **entries})
-
-    def disable(self) -> None:
-        """Give the model back the attention that it had."""
-        if self._restore is not None:
-            self._restore()
-            self._restore = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.disable()
-
-    def __str__(self) -> str:
-        lines = [f"{each.pin} for {each.spec}: {each.reason}" for each in self.selections]
-        return "\n".join(lines) or "No layer is bound yet."
+    register()
 
 
 def enable(
-    model: nn.Module,
+    model: Any,
     backend: RequestLike = None,
     components: ComponentsLike = None,
     backend_options: OptionsLike = None,
@@ -60,19 +38,101 @@ def enable(
     registry: Registry | None = None,
     verify: bool | None = None,
 ) -> Handle:
-    """Run a Llama-style Transformers model through the registry. Other models are not touched."""
-    if "transformers" not in sys.modules or not isinstance(model, sys.modules["transformers"].PreTrainedModel):
+    """Run a Transformers model, a Diffusers model or a pipeline through the registry. Others are not touched."""
+    registry = registry_in_force(registry)
+    settings = Settings.parse(registry._catalog(), "enable", backend, components, backend_options, verify)
+    parts = _parts(model)
+    if None in parts and _is("transformers", "PreTrainedModel", parts[None]):
+        settings = _with_usual_names(settings, parts[None])
+
+    sites: list[Site] = []
+    installations, unreached = [], []
+    # Everything is bound before anything is changed, so that a failure leaves the model as it was.
+    with entered(settings=(settings, *current_scope().settings)):
+        for name, part in parts.items():
+            try:
+                installations.append(found := _prepare(registry, name, part, sites))
+                unreached += [f"{name}: {each}" if name else each for each in found.unreached]
+            except UnreachableError as cause:
+                if name is None:
+                    raise AttentionError(
+                        f"enable cannot take {type(part).__name__}: {cause}. Keep its own attention."
+                    ) from None
+                unreached += [f"{name}: {cause}"] * (str(cause) != "it has no attention layer")
+    if not installations:
+        raise AttentionError(" ".join([f"enable found no attention to route in {type(model).__name__}.", *unreached]))
+    if missed := settings.unreached():
+        raise AttentionError(" ".join([*missed, "To choose for the whole model, pass backend=.", *unreached]))
+    if unreached:
+        warnings.warn(
+            f"Some attention keeps running as it did. {'; '.join(unreached)}.", AttentionWarning, stacklevel=2
+        )
+    return Handle(sites, [each.apply() for each in installations], unreached)
+
+
+def _is(library: str, name: str, model: object) -> bool:
+    return library in sys.modules and isinstance(model, getattr(sys.modules[library], name))
+
+
+def _is_model(model: object) -> bool:
+    return _is("transformers", "PreTrainedModel", model) or _is("diffusers", "ModelMixin", model)
+
+
+def _outermost_model(module: object) -> nn.Module | None:
+    """Looks through what torch.compile, DDP or an adapter library has put around it."""
+    inside = (each for each in module.modules() if _is_model(each)) if isinstance(module, nn.Module) else iter(())
+    first = next(inside, None)
+    return first if first is not None and set(inside) <= set(first.modules()) else None
+
+
+def _parts(model: Any) -> dict[str | None, nn.Module]:
+    """A pipeline's models by their names, or one model under None."""
+    if _is("diffusers", "DiffusionPipeline", model):
+        return {name: part for name, each in model.components.items() if (part := _outermost_model(each)) is not None}
+    if (inner := _outermost_model(model if isinstance(model, nn.Module) else getattr(model, "model", None))) is None:
         raise AttentionError(
-            f"enable takes a Transformers model, not {type(model).__name__}. "
+            f"enable takes one Transformers model, Diffusers model or pipeline, not {type(model).__name__}. "
             "In a model of your own, use attn_registry.Attention for each layer."
         )
-    from .transformers import install
+    return {None: inner}
 
-    registry = registry_in_force(registry)
+
+def _with_usual_names(settings: Settings, model: nn.Module) -> Settings:
+    from .transformers import other_names
+
+    usual = other_names(model)
+    keys = ((key.partition("."), request) for key, request in settings.components.items())
+    return dataclasses.replace(
+        settings, components={usual.get(name, name) + dot + role: each for (name, dot, role), each in keys}
+    )
+
+
+def _prepare(registry: Registry, name: str | None, model: nn.Module, sites: list[Site]) -> Installation:
+    # Only the library that the model comes from is imported.
+    adapter = importlib.import_module(
+        ".transformers" if _is("transformers", "PreTrainedModel", model) else ".diffusers", __package__
+    )
+    whole = name or current_scope().component or adapter.component_of(model)
+    made: dict[tuple[str | None, str], Site] = {}
+
+    def site_for(component: str | None, role: str) -> Site:
+        if (key := (whole or component, role)) not in made:
+            made[key] = adapter.ModelSite(
+                registry, _request(registry, *key, auxiliary=bool(name and not re.fullmatch(_DENOISERS, name)))
+            )
+        return made[key]
+
+    installation: Installation = adapter.prepare(model, site_for)
+    sites += made.values()
+    return installation
+
+
+def _request(registry: Registry, component: str | None, role: str, auxiliary: bool) -> Request:
     catalog = registry._catalog()
-    settings = Settings.parse(catalog, "enable", backend, components, backend_options, verify)
-    with entered(settings=(settings, *current_scope().settings)):
-        site = Site(registry, capture_request(catalog))
-    if unreached := settings.unreached():
-        raise AttentionError(" ".join([*unreached, "To choose for the whole model, pass backend=."]))
-    return Handle(site, install(model, site))
+    request = capture_request(catalog, component=component, role=role, default="auto" if auxiliary else None)
+    demand = request.demand
+    if not auxiliary or demand is None or demand.level != "global":
+        return request
+    # A sparse or quantised kernel that was meant for the denoiser would spoil a text encoder or a VAE.
+    exact = tuple(link for link in demand.chain if link == ANY or not catalog.backends[link.backend].approximate)
+    return dataclasses.replace(request, demand=dataclasses.replace(demand, chain=exact) if exact else None)

@@ -1,126 +1,136 @@
-"""The attention function that Transformers calls, and its installation in one model."""
+"""Installs the registry in one Transformers model."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import sdpa_mask
+from torch import nn
+from transformers import PreTrainedModel
 
 from .._data.errors import AttentionError
-from .._registry.registry import default_registry
-from .._run.one_off import needs_of
-from .._select.request import Request
-from ..toolkit import Call
-from .site import Kind, Site
+from .._models.layers import Layer, read_model
+from .parts import Installation, SiteFor, UnreachableError, names_used_by, place_of
+from .site import Site
+from .transformers_call import IMPLEMENTATION, SITE, register, why_unreachable
 
-# Transformers gives meaning to parts of this name: it must not contain "flash", "sdpa" or "/".
-IMPLEMENTATION = "attn_registry"
-
-_ATTRIBUTE = "_attn_registry_site"
-_LLAMA_STYLE = ("head_dim", "num_key_value_groups", "scaling", "is_causal", "config")
-# Transformers forwards many keywords that mean nothing to attention. These do, and we cannot honour them.
-_REFUSED = ("position_bias", "head_mask", "indices", "block_indices", "block_table", "output_attentions")
-
-# A second model built from the same config object is switched along with the first. It gets no request.
-_BYSTANDERS = Site(default_registry, Request())
+_CROSS = ("cross", "encoder_attn", "encdecattention")
 
 
-def install(model: Any, site: Site) -> Callable[[], None]:
-    """Binds first, so that a failure leaves the model as it was. Returns the function that undoes it."""
-    layers = _attention_layers(model)
+class ModelSite(Site):
+    def __init__(self, *arguments: Any) -> None:
+        # An enabled model may be unpickled in a process that has never heard of our name.
+        register()
+        super().__init__(*arguments)
+
+
+class _Place(NamedTuple):
+    path: str
+    module: nn.Module
+    #: The innermost model around it, which says whether it can be switched.
+    owner: Any
+    component: str | None
+
+    @property
+    def role(self) -> str:
+        crossing = getattr(self.module, "is_cross_attention", False) or any(
+            word in self.path.lower() for word in _CROSS
+        )
+        return "cross" if crossing else "self"
+
+    @property
+    def calls_us(self) -> bool:
+        return self.module is not self.owner and "ALL_ATTENTION_FUNCTIONS" in names_used_by(self.module)
+
+
+def _places(model: Any) -> Iterator[_Place]:
+    names = {"llm_config": "text", "language_config": "text"}
+    by_config = {
+        id(getattr(model.config, key, None)): names.get(key, key.removesuffix("_config"))
+        for key in model.config.sub_configs
+    }
+    parts = (
+        {"encoder", "decoder"}
+        if model.config.is_encoder_decoder or ("encoder" in model._modules and "decoder" in model._modules)
+        else set()
+    )
+
+    def walk(path: str, module: nn.Module, owner: Any, component: str | None) -> Iterator[_Place]:
+        owner = module if isinstance(module, PreTrainedModel) else owner
+        name = path.rpartition(".")[2]
+        component = (
+            component or by_config.get(id(vars(module).get("config", module))) or (name if name in parts else None)
+        )
+        yield _Place(path, module, owner, component)
+        for name, child in module.named_children():
+            yield from walk(f"{path}.{name}".lstrip("."), child, owner, component)
+
+    return walk("", model, model, None)
+
+
+def component_of(model: nn.Module) -> None:
+    """Only its parts have names."""
+
+
+def other_names(model: Any) -> dict[str, str]:
+    """People also know a component by its config's key, or by its module's name."""
+    found: dict[str, str] = {}
+    for place in _places(model):
+        if place.component is not None and place.component not in found.values():
+            found |= dict.fromkeys((place.path.rpartition(".")[2], f"{place.component}_config"), place.component)
+    return found
+
+
+def prepare(model: Any, site_for: SiteFor) -> Installation:
+    places = list(_places(model))
+    owners = {
+        type(each.owner) for each in places if each.calls_us or not type(each.owner)._can_set_attn_implementation()
+    }
+    causes = {kind: cause for kind in owners if (cause := why_unreachable(kind))}
+    callers = [each for each in places if each.calls_us and type(each.owner) not in causes]
+    if not callers:
+        raise UnreachableError(
+            next(iter(causes.values()), "it has no layer that calls Transformers' attention interface")
+        )
+    sites = {each.module: site_for(each.component, each.role) for each in callers}
+    _bind(model, callers, sites)
+
+    left = {id(each.owner.config) for each in places if type(each.owner) in causes}
+    held = (vars(each.module).get("config") for each in places if type(each.owner) not in causes)
+    configs = {id(each): each for each in held if hasattr(each, "_attn_implementation") and id(each) not in left}
+    if any(id(getattr(each.module, "config", model.config)) in left for each in callers):
+        raise UnreachableError(
+            f"it shares its config with a part that cannot be switched: {next(iter(causes.values()))}"
+        )
+    unreached = [f"{kind.__name__}: {cause}" for kind, cause in causes.items()]
+    return Installation(lambda: _switch(list(configs.values()), sites), sorted(unreached))
+
+
+def _bind(model: Any, callers: list[_Place], sites: dict[nn.Module, Site]) -> None:
+    """The kinds of layer that the config shows."""
+    try:
+        layers: tuple[Layer, ...] = read_model(model.config.to_dict()).layers
+    except AttentionError:
+        return
     for layer in layers:
-        weight = next((each for each in layer.parameters() if each.is_floating_point()), None)
-        if weight is not None and not weight.is_meta:
-            site.binder(_usual_kind(layer, model.dtype)).bind(weight.device, model.dtype)
+        own = [each for each in callers if (each.component, each.role) == (layer.component, layer.role)]
+        if own and (place := place_of(own[0].module, model)):
+            sites[own[0].module].bind(layer.spec, *place)
 
-    AttentionInterface.register(IMPLEMENTATION, _attend)
-    # Without a mask function of the same name, Transformers drops padding in silence.
-    AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
-    implementation, outer = model.config._attn_implementation, vars(layers[0]).get(_ATTRIBUTE)
-    model.set_attn_implementation(IMPLEMENTATION)
-    if any(layer.config._attn_implementation != IMPLEMENTATION for layer in layers):
-        model.config._attn_implementation = implementation
-        raise _unsupported(model, "Transformers cannot switch its attention function, so it would never call us")
-    for layer in layers:
-        setattr(layer, _ATTRIBUTE, site)
+
+def _switch(configs: list[Any], sites: dict[nn.Module, Site]) -> Callable[[], None]:
+    # The public setter also changes nested configs, whether or not their models can follow.
+    before = [each._attn_implementation_internal for each in configs]
+    outer = {module: vars(module).get(SITE) for module in sites}
+    for config in configs:
+        config._attn_implementation_internal = IMPLEMENTATION
+    for module, site in sites.items():
+        setattr(module, SITE, site)
 
     def restore() -> None:
-        if vars(layers[0]).get(_ATTRIBUTE) is not site:
+        if any(vars(module).get(SITE) is not site for module, site in sites.items()):
             raise AttentionError("The model was enabled again later. Disable that handle first.")
-        model.config._attn_implementation = implementation
-        for layer in layers:
-            delattr(layer, _ATTRIBUTE) if outer is None else setattr(layer, _ATTRIBUTE, outer)
+        for config, implementation in zip(configs, before, strict=True):
+            config._attn_implementation_internal = implementation
+        for module, site in outer.items():
+            delattr(module, SITE) if site is None else setattr(module, SITE, site)
 
     return restore
-
-
-def _attention_layers(model: Any) -> list[Any]:
-    if model.config.is_encoder_decoder or model.config.sub_configs:
-        raise _unsupported(model, "it has several parts")
-    layers = [module for module in model.modules() if all(hasattr(module, name) for name in _LLAMA_STYLE)]
-    if not layers:
-        raise _unsupported(model, "it has no Llama-style attention layer")
-    # Such a model may edit its mask as if it were additive, and ours is boolean or absent.
-    if not (model._supports_sdpa or model._supports_flash_attn):
-        raise _unsupported(model, "it is written for eager attention alone")
-    return layers
-
-
-def _unsupported(model: nn.Module, cause: str) -> AttentionError:
-    return AttentionError(
-        f"enable cannot take {type(model).__name__}: {cause}. It takes decoder-only models in the style of "
-        "Llama, such as Mistral, Qwen and Gemma. Keep this model's own attn_implementation."
-    )
-
-
-def _usual_kind(layer: Any, dtype: torch.dtype) -> Kind:
-    """What the layer will ask for on an unpadded batch, without gradients."""
-    heads = layer.config.num_attention_heads
-    return Kind(
-        dtype=dtype,
-        num_heads=heads,
-        num_kv_heads=heads // layer.num_key_value_groups,
-        head_size=layer.head_dim,
-        head_size_v=layer.head_dim,
-        causal=layer.is_causal,
-        scale=layer.scaling,
-        softcap=getattr(layer, "attn_logit_softcapping", None),
-        dropout=0.0,
-        needs=() if getattr(layer, "sinks", None) is None else ("sinks",),
-    )
-
-
-def _attend(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    is_causal: bool | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    sinks: Tensor | None = None,
-    **others: Any,
-) -> tuple[Tensor, None]:
-    """Takes (batch, heads, length, size), and returns (batch, length, heads, size)."""
-    for name in _REFUSED if attention_mask is not None else (*_REFUSED, "cu_seq_lens_q"):
-        if others.get(name) is not None and others[name] is not False:
-            raise AttentionError(
-                f"{type(module).__name__} passed '{name}', which enable does not implement. "
-                "Disable the handle for this call, or use attn_implementation='eager'."
-            )
-    # A mask already holds causality, the window and the padding.
-    causal = attention_mask is None and bool(module.is_causal if is_causal is None else is_causal)
-    if causal and 1 < query.shape[2] < key.shape[2]:
-        # An empty static cache: the keys past the queries are unwritten slots, not a prefix.
-        key, value = key[:, :, : query.shape[2]], value[:, :, : query.shape[2]]
-
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    call = Call(q, k, v, attention_mask, sinks if s_aux is None else s_aux, dropout=dropout)
-    sizes = (q.shape[2], k.shape[2], q.shape[3], v.shape[3])
-    kind = Kind(v.dtype, *sizes, causal, scaling, softcap, dropout, needs_of(call))
-    return getattr(module, _ATTRIBUTE, _BYSTANDERS).attend(kind, call).contiguous(), None

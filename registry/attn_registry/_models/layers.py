@@ -1,6 +1,7 @@
 """Reads each kind of attention layer off a config."""
 
 import dataclasses
+import math
 import tomllib
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -165,7 +166,6 @@ class _Part:
         if self.first("head_dim", "d_kv", "kv_channels", *_WIDTH) is None:
             raise AttentionError("The model config names neither a head size nor a hidden size.")
         one_kv_head = config.get("multi_query") and not config.get("new_decoder_architecture")
-        scalar = self.first("query_pre_attn_scalar")
         # Gemma 3 has the key, and never applies it.
         softcap = None if self.type == "gemma3_text" else self.first("attn_logit_softcapping") or None
         return Spec(
@@ -175,12 +175,16 @@ class _Part:
             head_size_v=self.number("v_head_dim", default=size),
             dtype="bfloat16",
             causal=causal,
-            scale=abs(finite("query_pre_attn_scalar", scalar) or 1) ** -0.5
-            if scalar not in (None, size)
-            else self.first("attention_multiplier"),
+            scale=self.scale(size),
             softcap=softcap,
             needs=[*needs, *(["alibi"] if config.get("alibi") else [])],
         )
+
+    def scale(self, size: int) -> float | None:
+        if (scalar := self.first("query_pre_attn_scalar")) not in (None, size):
+            return 1 / math.sqrt(abs(finite("query_pre_attn_scalar", scalar)) or 1)
+        scale: float | None = families()["scale"].get(self.type, self.first("attention_multiplier"))
+        return scale
 
     def windows(self, causal: bool) -> list[tuple[int, int] | None]:
         """For each layer. Transformers' window of N counts the current token."""

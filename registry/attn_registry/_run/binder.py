@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import json
 import weakref
+from collections.abc import Hashable
 from pkgutil import resolve_name
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from .._data.errors import PluginError
+from .._data.errors import AttentionError, PluginError
 from .._data.findings import Rejection
 from .._data.platform import Platform
 from .._data.selection import Selection
@@ -17,14 +19,16 @@ from .._data.spec import Spec
 from .._data.text import describe_error
 from .._machine.resolve import device_platform
 from .._registry.catalog import Catalog
-from .._registry.registry import Registry
+from .._registry.registry import Registry, default_registry
 from .._select.assess import Assessment
-from .._select.request import Request
+from .._select.parsing import chain_text
+from .._select.request import Request, capture_request
 from .._select.select import announce, cached_decision
 from .._select.walk import Decision
 from ..toolkit import Kernel
 from .binding import Binding, Route
 from .checks import check_query_dtype
+from .shortcuts import Known
 from .trial import quick_check
 
 
@@ -37,9 +41,35 @@ class Binder:
 
     def __init__(self, registry: Registry, spec: Spec, request: Request) -> None:
         self.registry, self.spec, self.request = registry, spec, request
-        self.token = f"{next(self._serials)}: {spec}"
+        #: By the signature of a dense call.
+        self.shortcuts: dict[Hashable, Known] = {}
+        self.token = json.dumps([next(self._serials), spec.to_dict(), self._request_as_arguments()], default=repr)
         self._bindings: dict[tuple[torch.device, torch.dtype], Binding] = {}
         self.live[self.token] = self
+
+    def _request_as_arguments(self) -> dict[str, Any] | None:
+        request = self.request
+        if self.registry is not default_registry or len(request.allowed) > 1:
+            return None
+        return {
+            "backend": request.demand and chain_text(request.demand.chain),
+            "component": request.component,
+            "role": request.role,
+            "allowed": sorted(map(str, request.allowed[0])) if request.allowed else None,
+            "default": chain_text(request.default) or None,
+            "backend_options": {name: dict(values) for name, values in request.options.items()},
+        }
+
+    @classmethod
+    def named(cls, token: str) -> Binder:
+        """The layer that a graph names. An exported program may outlive it, so the token says how to build it again."""
+        if (binder := cls.live.get(token)) is None:
+            _, spec, arguments = json.loads(token)
+            if arguments is None:
+                raise AttentionError("This graph calls a layer of a private registry, which is gone. Keep the model.")
+            request = capture_request(default_registry._catalog(), **arguments)
+            binder = cls.live[token] = binder_for(default_registry, Spec(**spec), request)
+        return binder
 
     def bind(self, device: torch.device, dtype: torch.dtype) -> Binding:
         binding = self._bindings.get((device, dtype))

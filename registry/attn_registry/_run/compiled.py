@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._data.errors import AttentionError
 from ..toolkit import Call, Result
 from .binder import Binder
 from .dispatch import dispatch
@@ -40,9 +39,7 @@ def empty_result(q: Tensor, v: Tensor, return_lse: bool) -> tuple[Tensor, Tensor
 
 def _eager(*arguments: Any) -> tuple[Tensor, Tensor]:
     token, seed, layer, *settings = arguments[_DIFFERENTIABLE:]
-    binder = Binder.live.get(layer)
-    if binder is None:
-        raise AttentionError(f"This graph calls an Attention layer that does not exist in this process ({layer}).")
+    binder = Binder.named(layer)
     call = Call(*arguments[:_DIFFERENTIABLE], *settings)
     with _seeded(seed, call.q.device), torch.autocast(call.q.device.type, enabled=False):
         out, lse = dispatch(binder, call, None if token is None else Plan._from_token(binder, token))

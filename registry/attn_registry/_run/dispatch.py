@@ -11,6 +11,7 @@ from .checks import check_cache_order, check_call
 from .graph_plan import GraphPlan
 from .plan import Plan, capturing
 from .sequences import Sequences
+from .shortcuts import remember
 from .step import dense_extent
 
 
@@ -29,7 +30,10 @@ def dispatch(binder: Binder, call: Call, plan: Plan | None) -> Result:
         _check_gradients(route, call)
     if isinstance(plan, GraphPlan) and spec.form != "decode":
         return _run_padded(route, call)
-    return _run(route, call)
+    result = _run(route, call)
+    if spec.form == "dense":
+        remember(binder.shortcuts, route, call)
+    return result
 
 
 def _dense_route(binder: Binder, binding: Binding, call: Call, plan: Plan | None) -> Route:

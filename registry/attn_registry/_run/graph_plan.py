@@ -16,7 +16,7 @@ from .._data.text import listed
 from ..toolkit import Indices
 from .binder import Binder
 from .binding import Binding, Route
-from .plan import Plan, capturing
+from .plan import Plan, capturing, exportable
 from .sequences import Ints, Sequences, Table, check_page_ids, reached_pages, read_sequences
 from .step import Step, extent_of, lay_out
 
@@ -153,6 +153,9 @@ class GraphPlan(Plan):
             max_q_len = self._pad_q_len or bounds.max_tokens
             step.batch = dataclasses.replace(step.batch, fixed=True, max_q_len=max_q_len, max_kv_len=bounds.max_kv_len)
         return step
+
+
+exportable(GraphPlan)
 
 
 def _overwrite(step: Step, fresh: Step) -> None:

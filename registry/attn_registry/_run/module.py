@@ -27,6 +27,7 @@ from .dtypes import QUERY_DTYPES, TORCH_DTYPES
 from .graph_plan import Bounds, GraphPlan
 from .plan import Plan
 from .sequences import Ints, Table, read_sequences
+from .shortcuts import signature
 from .trial import warm_up
 
 DeviceLike = torch.device | str | int
@@ -98,6 +99,18 @@ class Attention(Bindable):
     ) -> Any:
         """The output, or `(out, lse)`. `mask`, `sinks`, `alibi_slopes` and `return_lse` must be in the needs."""
         binder = self._binder
+        if (
+            plan is None
+            and mask is sinks is alibi_slopes is out is None
+            and k_scale == v_scale == 1.0
+            and not (return_lse or (self.training and binder.spec.dropout))
+            and (key := signature(q, k, v)) is not None
+            and (known := binder.shortcuts.get(key)) is not None
+            and known.dtype is self._dtype
+            and known.device == self._device
+        ):
+            return known.run(q, k, v)
+
         check_ranks(binder.spec.form, q, k, v)
         if plan is not None and not isinstance(plan, Plan):
             raise AttentionError(

@@ -21,6 +21,7 @@ from .checks import check_query_dtype, check_ranks
 from .dtypes import TORCH_DTYPES
 from .plan import Plan
 from .sequences import Ints, Table, read_sequences
+from .shortcuts import signature
 
 P = ParamSpec("P")
 WindowLike = Sequence[int | None] | None
@@ -41,7 +42,6 @@ def untraced(function: Callable[P, Any]) -> Callable[P, Any]:
     return wrapper
 
 
-@untraced
 def attention(
     q: Tensor,
     k: Tensor,
@@ -59,8 +59,26 @@ def attention(
     backend: RequestLike = None,
 ) -> Any:
     """Attention over (batch, length, heads, head size) tensors. Returns the output, or `(out, lse)`."""
+    key = None
+    if mask is sinks is alibi_slopes is None and not (return_lse or dropout) and (shapes := signature(q, k, v)):
+        scope = current_scope()
+        key = (shapes, causal, scale, window, softcap, backend, scope.registry._current, environment())
+        try:
+            if (known := scope.shortcuts.get(key)) is not None:
+                return known.run(q, k, v)
+        except TypeError:
+            key = None  # A list is no key.
     call = Call(q, k, v, mask, sinks, alibi_slopes, return_lse, dropout)
-    return attend(binder_of_call("dense", call, causal, scale, window, softcap, backend), call, None)
+    return _dense(call, key, causal, scale, window, softcap, backend)
+
+
+@untraced
+def _dense(call: Call, key: tuple[Any, ...] | None, *options: Any) -> Any:
+    binder = binder_of_call("dense", call, *options)
+    result = attend(binder, call, None)
+    if key is not None and (known := binder.shortcuts.get(key[0])) is not None:
+        current_scope().shortcuts.put(key, known)
+    return result
 
 
 @untraced

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from .._data.errors import AttentionError
 from .binder import Binder
@@ -123,3 +124,27 @@ class Plan:
         step = lay_out(binding.routes[0], route, self._sequences, self._metadata, page_size, num_pages)
         step.state = route.plan(step.batch)
         return step
+
+
+def exportable(kind: type[Plan]) -> None:
+    """Lets a plan be an input of torch.export, which sees it as its token."""
+
+    def unflatten(values: Iterable[Any], _: object) -> Plan:
+        (token,) = values
+        real = not torch.compiler.is_compiling() and type(token) is Tensor
+        if real and (plan := Plan._live.get(int(token[0]))) is not None:
+            return plan
+        traced = object.__new__(kind)
+        traced._token = token
+        return traced
+
+    pytree.register_pytree_node(
+        kind,
+        lambda plan: ([plan._token], None),
+        unflatten,
+        serialized_type_name=f"attn_registry.{kind.__name__}",
+        flatten_with_keys_fn=lambda plan: ([(pytree.GetAttrKey("_token"), plan._token)], None),
+    )
+
+
+exportable(Plan)

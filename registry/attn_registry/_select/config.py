@@ -16,12 +16,18 @@ from .settings import Settings
 
 BACKEND_VARIABLE = "ATTN_REGISTRY_BACKEND"
 
+# Every one-off call asks, and os.environ takes a microsecond to say that a variable is not set.
+_RAW = getattr(os.environ, "_data", None)
+_RAW_NAMES = (os.environ.encodekey(BACKEND_VARIABLE), os.environ.encodekey(CONFIG_VARIABLE))
+
 _KEYS = ("version", "backend", "components", "backend_options", "deny", "measurements")
 _RULE_KEYS = ("backend", "reason", "packages", "platform", "spec")
 
 
 def environment() -> tuple[str, str, tuple[int, ...]]:
     """Whatever outside the process can change a choice: the two variables, and the file's identity."""
+    if _RAW is not None and _RAW_NAMES[0] not in _RAW and _RAW_NAMES[1] not in _RAW:
+        return "", "", ()
     backend, path = os.environ.get(BACKEND_VARIABLE, ""), os.environ.get(CONFIG_VARIABLE, "").strip()
     if not path:
         return backend, path, ()

@@ -27,6 +27,7 @@ class Scope:
     default: str | None = None
     #: The one-off calls' bindings. They end with the scope.
     memo: Memo[tuple[Any, ...], Any] = field(default_factory=Memo, init=False)
+    shortcuts: Memo[tuple[Any, ...], Any] = field(default_factory=lambda: Memo(256), init=False)
 
 
 _scope = ContextVar("attn_registry_scope", default=Scope())  # noqa: B039

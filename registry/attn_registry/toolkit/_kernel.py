@@ -1,7 +1,7 @@
 """What a backend's constructor returns, and what the host hands to it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -13,6 +13,7 @@ from .._data.errors import PluginError
 
 #: The output, and the log-sum-exp if the call asks for it.
 Result: TypeAlias = tuple[Tensor, Tensor | None]
+Shortcut: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +105,14 @@ class Kernel(ABC):
 
     def warmup(self) -> None:  # noqa: B027
         """Prepare whatever one small call would not: other compiled shapes, or larger workspaces."""
+
+    def shortcut(self, call: Call) -> Shortcut | None:
+        """A function of q, k and v that does what `run` just did with this dense call, with less ado.
+
+        The host uses it for calls of the same shapes, strides, dtype and device, that pass nothing else and
+        need no gradients. It must not hold on to the call's tensors.
+        """
+        return None
 
     @abstractmethod
     def run(self, call: Call) -> Result:
