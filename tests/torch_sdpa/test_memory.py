@@ -53,6 +53,11 @@ def prefill_call(length, grad):
     )
 
 
+def decode_call(length, grad):
+    cache = torch.randn(length // 4, 16, 2, 8)
+    return ar.paged_attention(torch.randn(4, 4, 8), cache, cache, torch.arange(len(cache)).view(4, -1), [length] * 4)
+
+
 CALLS = {
     "causal": dense_call(causal=True),
     "prefix": dense_call(extra_keys=5, causal=True),
@@ -67,12 +72,14 @@ CALLS = {
     "query mask": dense_call(mask=lambda length: (torch.arange(length) > 3)[:, None]),
     "varlen": varlen_call,
     "prefill": prefill_call,
+    "decode": decode_call,
+    "narrow window": dense_call(window=(31, 0)),
 }
 
 
 def growth(call, grad):
     peaks = []
-    for length in (512, 2048):
+    for length in (512, 5120):
         with Peak() as peak:
             out = call(length, grad)
             if out.requires_grad:
@@ -83,11 +90,11 @@ def growth(call, grad):
 
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize("name", CALLS)
-def test_four_times_the_length_takes_about_four_times_the_memory(name, grad, monkeypatch):
+def test_ten_times_the_length_takes_about_ten_times_the_memory(name, grad, monkeypatch):
     # The fixed budget is far above these sizes, and would hide how memory grows beyond it.
     monkeypatch.setattr(dense, "_CPU_SCORES", 1 << 15)
-    assert growth(CALLS[name], grad) < 5
+    assert growth(CALLS[name], grad) < 11
 
 
 def test_the_measure_sees_a_square():
-    assert growth(dense_call(mask=lambda length: torch.rand(length, length)), grad=False) > 12
+    assert growth(dense_call(mask=lambda length: torch.rand(length, length)), grad=False) > 50

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import attn_registry as ar
-from attn_backends.torch_sdpa import dense, paged
+from attn_backends.torch_sdpa import dense, in_place, paged
 from attn_registry import reference
 from problems import Draw, assert_gradients_match, assert_matches, check
 
@@ -16,6 +16,12 @@ def each_seed(count, run):
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
+
+
+def spy(monkeypatch, module, name):
+    calls, real = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *arguments: calls.append(name) or real(*arguments))
+    return calls
 
 
 @pytest.mark.parametrize("form", ["dense", "varlen", "prefill", "decode"])
@@ -45,6 +51,33 @@ def test_one_query_over_keys_that_stream_from_memory(heads_first, kv_len, window
     options = {"causal": True, "window": window, "mask": torch.rand(2, 1, 1, kv_len) < 0.7 if masked else None}
     result = ar.attention(q, k, v, **options, return_lse=True)
     assert_matches(result, reference.attention(q, k, v, **options), q.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("q_len", "kv_len"), [(700, 700), (450, 900), (900, 600)])
+@pytest.mark.parametrize("window", [(0, 0), (37, 0), (20, 45), (0, 70)])
+def test_a_window_that_is_short_beside_its_sequence(window, q_len, kv_len, dtype, monkeypatch):
+    taken = spy(monkeypatch, dense, "attend_regular")
+    q, (k, v) = torch.randn(2, q_len, 4, 8, dtype=dtype), torch.randn(2, 2, kv_len, 2, 8, dtype=dtype)
+    options = {"window": window, "sinks": torch.randn(4)}
+    assert_matches(ar.attention(q, k, v, **options, return_lse=True), reference.attention(q, k, v, **options), dtype)
+    assert_matches(ar.attention(q, k, v, window=window), reference.attention(q, k, v, window=window), dtype)
+    assert taken
+
+
+@pytest.mark.parametrize("window", [None, (150, 0)])
+@pytest.mark.parametrize("options", [{}, {"softcap": 2.0}, {"sinks": torch.ones(4), "alibi_slopes": torch.arange(4) / 9}])
+def test_decode_reads_a_large_cache_in_place(window, options, monkeypatch):
+    monkeypatch.setattr(in_place, "_LEAST_BYTES", 0)
+    taken = spy(monkeypatch, in_place, "attend_in_place")
+    lengths, table = [700, 3, 0, 64, 257, 690], torch.randperm(6 * 100).view(6, 100)
+    q, k, v = torch.randn(6, 4, 16), torch.randn(600, 7, 2, 16), torch.randn(600, 7, 2, 24)
+    for pages, length in zip(table, lengths, strict=True):
+        unused = torch.arange(length, 700)
+        k[pages[unused // 7], unused % 7] = v[pages[unused // 7], unused % 7] = torch.nan
+    result = ar.paged_attention(q, k, v, table, lengths, window=window, return_lse=True, **options)
+    assert_matches(result, reference.paged_attention(q, k, v, table, lengths, window=window, **options), q.dtype)
+    assert taken
 
 
 def test_a_long_paged_request_beside_a_short_one():

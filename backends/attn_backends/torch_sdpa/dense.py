@@ -10,10 +10,11 @@ from attn_registry.toolkit import Result, merge_stacked, with_sinks, without_key
 from .fused import Fused, pick_fused, usable_view
 from .fused_tile import FusedTiles, band
 from .problem import Inputs, Rules, tiles
+from .sliding import Regular, attend_regular, find_regular
 from .tiled import Schedule, run_tiles
 
 # Scores in one explicit tile: a CPU's stay in its cache, and a GPU's are enough to hide the launches.
-_CPU_SCORES, _GPU_SCORES = 1 << 21, 1 << 25
+_CPU_SCORES, _GPU_SCORES = 1 << 20, 1 << 25
 _GPU_ROWS = 1024
 
 # One query is bound by reading K and V. Past this size they come from main memory, and the order matters.
@@ -76,6 +77,8 @@ def solve(inputs: Inputs, rules: Rules) -> Result:
         elif views.mask is None:
             return _in_key_blocks(views, rules, fused)
 
+    if fused is not None and (regular := find_regular(views, rules)):
+        return _around(views, rules, regular, attend_regular(views, rules, fused, regular))
     rows = _tile_rows(inputs, rules, fused)
     if fused is not None and not fused.quadratic and (q_len <= rows or not banded):
         return FusedTiles(fused, rules)(views, kv_len - q_len)
@@ -84,6 +87,21 @@ def solve(inputs: Inputs, rules: Rules) -> Result:
     max_scores = (_CPU_SCORES if inputs.q.is_cpu else _GPU_SCORES) if fused is None or fused.quadratic else None
     seed = int(torch.randint(2**62, (), device="cpu")) if rules.dropout else None
     return run_tiles(views, Schedule(list(tiles(views, rules, rows, max_scores)), rules, fused, seed))
+
+
+def _around(inputs: Inputs, rules: Rules, regular: Regular, middle: Result) -> Result:
+    """Adds the queries before and after the regular ones, each with the keys in its reach."""
+    q, k, v = (each.transpose(1, 2) for each in inputs[:3])
+    right, shift = regular.right, k.shape[1] - q.shape[1]
+    parts = [middle]
+    if regular.start:
+        # These queries sit `right` places before the last of their keys, and the window moves to match.
+        end, moved = regular.start + shift + right, rules._replace(left=regular.left + right, right=0)
+        parts.insert(0, attend(q[:, : regular.start], k[:, :end], v[:, :end], moved))
+    if regular.stop < q.shape[1]:
+        parts.append(attend(q[:, regular.stop :], k, v, rules))
+    out, lse = joined(parts, 1, rules.want_lse)
+    return out.transpose(1, 2), None if lse is None else lse.transpose(1, 2)
 
 
 def _tile_rows(inputs: Inputs, rules: Rules, fused: Fused | None) -> int:

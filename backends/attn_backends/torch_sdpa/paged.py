@@ -11,6 +11,7 @@ from torch import Tensor
 
 from attn_registry.toolkit import Batch, Call, Result, merge_stacked, with_sinks
 
+from . import in_place
 from .dense import KEY_BLOCK, attend, joined, solve
 from .fused import pick_fused
 from .gather import gather_blocks, gather_pages
@@ -32,6 +33,8 @@ class Group(NamedTuple):
     bias: Tensor
     #: The blocks that are all padding, where there can be any. They run unmasked, and are then discarded.
     empty: Tensor | None
+    #: For reading the cache in place. The first layer that does so makes it.
+    patterns: list[tuple[Tensor, Tensor]]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -57,7 +60,7 @@ def in_group(batch: Batch, request: int) -> bool:
 def refresh_group(group: Group, batch: Batch, left: int | None) -> None:
     fresh = _locate(batch, group.requests, group.shape, left, group.bias.dtype)
     for old, new in zip(group, fresh, strict=True):
-        if old is not None and new is not None and old is not new:
+        if isinstance(old, Tensor) and isinstance(new, Tensor) and old is not new:
             old.copy_(new)
 
 
@@ -87,11 +90,17 @@ def _locate(batch: Batch, requests: Tensor, shape: tuple[int, int], left: int | 
         slots=(pages * page_size + tokens % page_size).view(-1, size),
         bias=torch.zeros_like(padding, dtype=dtype).masked_fill_(padding & ~empty, -torch.inf),
         empty=empty.reshape(-1, blocks, 1).clone() if batch.fixed or not requests.is_cpu else None,
+        patterns=[],
     )
 
 
 def attend_group(call: Call, group: Group, rules: Rules) -> Result:
     """The result for `group.rows` of q."""
+    if group.empty is None and in_place.suits(call, group.slots):
+        if not group.patterns:
+            group.patterns.append(in_place.pattern_of(group.slots, call.q.shape[1], call.k.shape[2]))
+        out, lse = in_place.attend_in_place(call, call.q[group.rows], group.patterns[0], group.bias, rules)
+        return (out, lse) if call.sinks is None or lse is None else with_sinks(out, lse, call.sinks)
     blocks, size = group.shape
     want_lse = rules.want_lse or blocks > 1 or call.sinks is not None
     out, lse = joined(list(_chunks(call, group, rules._replace(left=None, right=None, want_lse=want_lse))), 0, want_lse)

@@ -88,7 +88,7 @@ def _forward(module: nn.Module, site: Site, own: Callable[..., Any], /, *argumen
         raise AttentionError(f"{_PARALLEL}. Disable the handle first.")
     with _Routed(site) as mode:
         result = own(*arguments, **options)
-    if not mode.called and not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and not mode.called:
         raise AttentionError(
             f"{type(processor or module).__name__} did not call torch's scaled_dot_product_attention, so the enabled "
             "backend did not run. Disable the handle before changing a model's processors or their backend."
