@@ -19,6 +19,8 @@ settings.load_profile("seeded")
 def _same_start(monkeypatch):
     for name in [name for name in os.environ if name.startswith("ATTN_REGISTRY_")]:
         monkeypatch.delenv(name)
+    # Whatever the developer has tuned must not change a test's choice.
+    monkeypatch.setenv("ATTN_REGISTRY_MEASUREMENTS", "off")
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
     torch.manual_seed(0)

@@ -20,12 +20,14 @@ LAYERS = [
     "rules",
     "_models",
     "_deploy",
+    "_isolation",
     "toolkit",
     "reference",
     "_run",
     "_integrations",
     "parallel",
     "testing",
+    "_tuning",
     "_cli",
 ]
 

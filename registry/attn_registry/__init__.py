@@ -10,6 +10,7 @@ from ._data.contract import CONTRACT_VERSION, Backend, Capability, Fact, Hardwar
 from ._data.deny import Deny
 from ._data.errors import AttentionError, AttentionWarning, PluginError, UnknownBackendError
 from ._data.findings import CallLimit, Extent, Note, Rejection
+from ._data.measurements import Sizes
 from ._data.platform import Platform
 from ._data.selection import NoBackendError, Selection
 from ._data.spec import Spec
@@ -30,6 +31,9 @@ _ON_FIRST_USE = {
     "Deployment": "._deploy.report",
     "add_cli_args": "._deploy.flags",
     "check_deployment": "._deploy.check",
+    "model_specs": "._models.workload",
+    "tune": "._tuning.tune",
+    "Tuning": "._tuning.report",
     "Attention": "._run.module",
     "bind": "._run.module",
     "Plan": "._run.plan",
@@ -51,12 +55,15 @@ if _TYPE_CHECKING:
     from ._deploy.graphs import ALLOWED_BACKENDS_PER_PHASE
     from ._deploy.report import Deployment
     from ._integrations.enable import enable, register_transformers
+    from ._models.workload import model_specs
     from ._run.graph_plan import GraphPlan
     from ._run.merge import merge_attention
     from ._run.module import Attention, bind
     from ._run.one_off import attention, paged_attention, varlen_attention
     from ._run.plan import Plan
     from ._run.short_form import get_attn_backend
+    from ._tuning.report import Tuning
+    from ._tuning.tune import tune
 
     AttentionBackendEnum: type[StrEnum]
 else:
@@ -104,7 +111,9 @@ __all__ = [
     "Rejection",
     "Selection",
     "Setup",
+    "Sizes",
     "Spec",
+    "Tuning",
     "UnknownBackendError",
     "Variant",
     "add_cli_args",
@@ -121,12 +130,14 @@ __all__ = [
     "list_backends",
     "load_platform",
     "merge_attention",
+    "model_specs",
     "normalize_backend_name",
     "paged_attention",
     "parse_component_map",
     "register_backend",
     "register_transformers",
     "select",
+    "tune",
     "unregister_backend",
     "use",
     "varlen_attention",

@@ -135,11 +135,10 @@ def test_options_merge_by_name_and_an_edited_file_is_read_again(config):
 
 
 def test_entries_without_effect_get_a_warning(config):
-    config({"deny": [{"backend": ["tritn", "sage_attn"], "reason": "r"}], "measurements": "m.json"})
+    config({"deny": [{"backend": ["tritn", "sage_attn"], "reason": "r"}]})
     with pytest.warns(ar.AttentionWarning) as caught:
         select()
     assert [str(each.message).partition(": ")[2] for each in caught] == [
-        "'measurements' has no effect, because this release does not rank by measurement.",
         "'tritn' is not a backend here, so its entry has no effect. Did you mean 'triton'?",
     ]
 

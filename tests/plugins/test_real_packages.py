@@ -23,7 +23,7 @@ def work(member):
 if __name__ == "__main__":
     spec = ar.Spec(num_heads=8, head_size=64, dtype="bfloat16", causal=True, window=(255, 0))
     assert ar.select(spec, "tutorial/Flex/auto").backend == ar.AttentionBackendEnum.FLEX_ATTENTION
-    assert ar.select(spec, "auto", platform="h100").backend == "flex_attention"
+    assert ar.select(spec, "auto", allowed=["flex", "torch_sdpa"], platform="h100").backend == "flex_attention"
     assert ar.select(spec, "auto", platform="cpu").backend == "torch_sdpa"
     with ar.use(components="draft=flex-attention"):
         assert ar.select(spec, component="draft").backend == "flex_attention"
@@ -75,6 +75,13 @@ def test_each_passes_its_own_tests_which_run_the_kit(installed, name):
 def test_the_tutorials_plugin_passes_the_command(installed):
     (report,) = json.loads(installed.run("attn-registry", "verify", "--backend", "tutorial", "--json"))["backends"]
     assert (report["passed"] > 50, report["failed"]) == (True, 0)
+
+
+def test_tune_times_the_flex_plugin_beside_torch_sdpa(installed):
+    flags = ["--device", "cpu", "--num-heads", "2", "--head-size", "16", "--dtype", "fp32", "--lengths", "128"]
+    found = json.loads(installed.run("attn-registry", "tune", *flags, "--backend", "torch_sdpa,flex", "--json"))
+    versions = {each["name"]: [*each["software"]] for each in found["measurements"][0]["timings"] if each["seconds"]}
+    assert versions == {"torch_sdpa": ["torch", "attn-registry"], "flex_attention": ["torch", "attn-registry-flex"]}
 
 
 def test_the_support_table_is_current(installed):

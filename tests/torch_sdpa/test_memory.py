@@ -20,7 +20,8 @@ class Peak(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **kwargs or {})
-        for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if torch.is_tensor(leaf)):
+        tensors = [leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
+        for storage in ((each.values() if each.is_sparse_csr else each).untyped_storage() for each in tensors):
             if id(storage) not in self.live:
                 self.live[id(storage)] = storage.nbytes()
                 weakref.finalize(storage, self.live.pop, id(storage))

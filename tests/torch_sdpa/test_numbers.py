@@ -66,7 +66,9 @@ def test_a_window_that_is_short_beside_its_sequence(window, q_len, kv_len, dtype
 
 
 @pytest.mark.parametrize("window", [None, (150, 0)])
-@pytest.mark.parametrize("options", [{}, {"softcap": 2.0}, {"sinks": torch.ones(4), "alibi_slopes": torch.arange(4) / 9}])
+@pytest.mark.parametrize(
+    "options", [{}, {"softcap": 2.0}, {"sinks": torch.ones(4), "alibi_slopes": torch.arange(4) / 9}]
+)
 def test_decode_reads_a_large_cache_in_place(window, options, monkeypatch):
     monkeypatch.setattr(in_place, "_LEAST_BYTES", 0)
     taken = spy(monkeypatch, in_place, "attend_in_place")

@@ -9,6 +9,7 @@ from .._data.findings import Note
 from .._data.platform import Platform
 from .._data.selection import NO_BACKEND, NoBackendError, Selection, Verdict
 from .._models.layers import Layer
+from .._select.scope import use
 from .._select.select import select
 from .listing import SEVERAL_HELP, several_platforms
 from .output import Outcome, briefly, platform_rows, print_table, printable
@@ -27,6 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     request("--role", default="self", help="self or cross (default: self)")
     request("--allowed", type=names, metavar="NAMES", help="the only backends that the model can use")
     request("--default", metavar="REQUEST", help="the model's suggestion")
+    measured = parser.add_argument_group("measurements").add_argument
+    measured(
+        "--typical", type=_sizes, metavar="batch=N,q_len=N,kv_len=N", help="the layer's usual sizes; any of the three"
+    )
+    measured("--measurements", metavar="FILE", help="their file, or off (default: the user's cache folder)")
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
@@ -64,14 +70,21 @@ def run(arguments: argparse.Namespace) -> Outcome:
 
 
 def _verdict(layer: Layer, platform: Platform, arguments: argparse.Namespace) -> Verdict:
-    request = {name: getattr(arguments, name) for name in ("backend", "allowed", "default")}
+    request = {name: getattr(arguments, name) for name in ("backend", "allowed", "default", "typical")}
     role = layer.role if arguments.model else arguments.role
     try:
-        return select(
-            layer.spec, platform=platform, component=layer.component or arguments.component, role=role, **request
-        )
+        with use(measurements=arguments.measurements):
+            component = layer.component or arguments.component
+            return select(layer.spec, platform=platform, component=component, role=role, **request)
     except NoBackendError as error:
         return error.verdict
+
+
+def _sizes(text: str) -> dict[str, int]:
+    try:
+        return {name: int(value) for name, value in (each.split("=") for each in names(text))}
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be as in batch=8,kv_len=2048, not {text!r}") from None
 
 
 def _unmodelled(platform: Platform, reason: str) -> dict[str, Any]:

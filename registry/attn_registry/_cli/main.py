@@ -11,11 +11,11 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._data.errors import AttentionError
-from . import check, explain, listing, snapshot, verify
+from . import check, explain, listing, snapshot, tune, verify
 from .output import Outcome, printable
 
 NEGATIVE_VERDICT, WRONG_USE = 1, 2
-COMMANDS = {"list": listing, "explain": explain, "check": check, "snapshot": snapshot, "verify": verify}
+COMMANDS = {"list": listing, "explain": explain, "check": check, "snapshot": snapshot, "verify": verify, "tune": tune}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

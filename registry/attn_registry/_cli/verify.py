@@ -2,19 +2,14 @@
 
 import argparse
 import json
-import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from .._select.scope import registry_in_force
 from .output import Outcome, print_table, printable
+from .progress import shown_progress
 
 if TYPE_CHECKING:
     from ..testing import Report
-
-_SECONDS_BETWEEN_LINES = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +29,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     from ..testing import verify
 
     names = arguments.backend and [name for given in arguments.backend for name in given.split(",")]
-    with _progress() as progress:
+    with shown_progress("cases") as progress:
         options = {name: getattr(arguments, name) for name in ("device", "deep", "timeout", "backend_options")}
         report = verify(names, **options, progress=progress)
     # A plugin that does not load has not been verified.
@@ -54,29 +49,3 @@ def _show(report: "Report", failures: list[str]) -> None:
     # Not wrapped, so that the code can be pasted.
     for text in filter(None, [*(each.details() for each in report.backends), *failures, *nothing]):
         print(f"\n{printable(text)}")
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[str, int, int], None]]:
-    """A bar on a terminal, and a line now and then in a log."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    console, last = Console(stderr=True), 0.0
-    bar = Progress(*Progress.get_default_columns()[:2], MofNCompleteColumn(), console=console, transient=True)
-    task = bar.add_task("starting", total=None)
-
-    def draw(name: str, done: int, total: int) -> None:
-        bar.update(task, description=name, completed=done, total=total)
-
-    def write(name: str, done: int, total: int) -> None:
-        nonlocal last
-        if done == 0 or time.monotonic() - last > _SECONDS_BETWEEN_LINES:
-            print(f"{name}: {done} of {total} cases", file=sys.stderr, flush=True)
-            last = time.monotonic()
-
-    if not console.is_terminal:
-        yield write
-        return
-    with bar:
-        yield draw

@@ -7,10 +7,11 @@ from typing import Any
 
 from .._data.errors import AttentionError
 from .._data.platform import Platform
-from .._data.spec import DTYPES, FORMS, FP8_DTYPES, NEEDS, PAGED_FORMS, Spec, Window, whole
+from .._data.spec import DTYPES, FORMS, FP8_DTYPES, NEEDS, Spec, Window, whole
 from .._data.text import fold, listed, one_of
 from .._models.layers import ASSUMED, ASSUMED_SHAPE, Layer, Model, read_model
 from .._models.source import ConfigUnavailableError, load_config
+from .._models.workload import as_run
 
 # What a model's config decides.
 _SHAPE = ("num_heads", "head_size", "num_kv_heads", "head_size_v", "causal", "scale", "window", "softcap")
@@ -56,7 +57,8 @@ class Workload:
         ]
 
 
-def read_workload(arguments: argparse.Namespace) -> Workload:
+def read_workload(arguments: argparse.Namespace, assume: bool = True) -> Workload:
+    """With `assume`, a usual shape stands in for a config that cannot be had."""
     shape = {name: value for name in _SHAPE if (value := getattr(arguments, name)) is not None}
     form, needs = one_of("form", arguments.form, FORMS), [need for each in arguments.needs for need in each]
     cache: dict[str, Any] = {"form": form, "page_size": arguments.page_size, "kv_dtype": arguments.kv_dtype}
@@ -72,18 +74,17 @@ def read_workload(arguments: argparse.Namespace) -> Workload:
             model = read_model(load_config(arguments.model))
             caveats = model.caveats
         except ConfigUnavailableError as error:
+            if not assume:
+                raise AttentionError(
+                    f"The config of {arguments.model} cannot be had: {error}. Name its folder."
+                ) from None
             model, caveats = (
                 ASSUMED,
                 (f"the config of {arguments.model} cannot be had: {error}. Assumed: {ASSUMED_SHAPE}",),
             )
 
-    layers = []
-    for layer in model.layers:
-        changes = {"dtype": arguments.dtype or model.dtype or "bfloat16", "dropout": arguments.dropout}
-        changes |= cache if layer.served or form not in PAGED_FORMS else {}
-        layer = dataclasses.replace(layer, spec=layer.spec.replace(**changes, needs=[*layer.spec.needs, *needs]))
-        layers.append(layer.sharded(whole("--tp-size", arguments.tp_size)) if layer.served else layer)
-    return Workload(dataclasses.replace(model, layers=tuple(layers)), arguments.dtype is not None, caveats)
+    model = as_run(model, cache, arguments.dtype, arguments.dropout, needs, whole("--tp-size", arguments.tp_size))
+    return Workload(model, arguments.dtype is not None, caveats)
 
 
 def names(text: str) -> list[str]:

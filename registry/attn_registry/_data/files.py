@@ -9,15 +9,26 @@ from .errors import AttentionError
 MAX_FILE_BYTES = 1 << 20
 
 
-def read_text(path: Path, what: str) -> str:
+def identity(path: str | Path) -> tuple[int, ...]:
+    """Changes whenever the file does. Empty if there is none."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def read_text(path: Path, what: str, limit: int = MAX_FILE_BYTES) -> str:
     """The file's text, from UTF-8 or UTF-16, with or without a byte-order mark."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+            data = file.read(limit + 1)
     except OSError as error:
         raise AttentionError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from error
-    if len(data) > MAX_FILE_BYTES:
-        raise AttentionError(f"The {what} {path} is over the limit of 1 MiB. Check that it is the right file.")
+    if len(data) > limit:
+        raise AttentionError(
+            f"The {what} {path} is over the limit of {limit >> 20} MiB. Check that it is the right file."
+        )
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from .._data.errors import AttentionError, AttentionWarning
+from .._data.measurements import SizesLike
 from .._registry.registry import Registry
 from .._select.parsing import ANY, ComponentsLike, OptionsLike, RequestLike
 from .._select.request import Request, capture_request
@@ -37,10 +38,11 @@ def enable(
     *,
     registry: Registry | None = None,
     verify: bool | None = None,
+    typical: SizesLike = None,
 ) -> Handle:
     """Run a Transformers model, a Diffusers model or a pipeline through the registry. Others are not touched."""
     registry = registry_in_force(registry)
-    settings = Settings.parse(registry._catalog(), "enable", backend, components, backend_options, verify)
+    settings = Settings.parse(registry._catalog(), "enable", backend, components, backend_options, verify, typical)
     parts = _parts(model)
     if None in parts and _is("transformers", "PreTrainedModel", parts[None]):
         settings = _with_usual_names(settings, parts[None])

@@ -8,6 +8,7 @@ from functools import lru_cache
 from .._data.platform import Platform
 from . import amd, nvidia
 from .gpus import Gpu
+from .processor import processor_name, usable_cores
 from .software import TorchBuild, torch_build
 
 _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -39,16 +40,17 @@ def _detect(started: bool, _visibility: tuple[str | None, ...]) -> tuple[Platfor
     if not (gpus or build.rocm) and (unused := amd.survey()):
         remarks += (f"{unused[0].name} is present, but torch has no ROCm support. Install a ROCm build of it.",)
 
+    chip, cores = processor_name(), usable_cores()
     cpu = Platform(
         name="cpu",
         kind="cpu",
         source="detected",
-        device_name=f"{host.machine()} CPU",
+        device_name=f"{chip}, {cores} core{'s' * (cores > 1)}",
         torch=build.torch,
         remarks=remarks,
     )
     if sys.platform == "darwin" and host.machine() == "arm64":
-        return cpu.replace(name="mps", kind="mps", device_name="Apple silicon"), cpu
+        return cpu.replace(name="mps", kind="mps", device_name=chip), cpu
     accelerators = (
         cpu.replace(
             name=f"cuda:{index}",

@@ -1,6 +1,6 @@
 """The registered backends at one moment: their names, their candidates, and what is cached about them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from .._data.contract import AUTO, Backend, Variant
 from .._data.errors import AttentionError, UnknownBackendError
 from .._data.frozen import Memo
-from .._data.rules import Rule
 from .._data.text import did_you_mean, fold, listed
-from .plugins import PluginFailure
+from .._machine.software import installed_version
+from .plugins import Plugin, PluginFailure
 
 
 class Target(NamedTuple):
@@ -52,13 +52,10 @@ class Candidate:
 class Catalog:
     """Never changes. A registration makes a new one, so no cache outlives the backends that filled it."""
 
-    def __init__(
-        self,
-        backends: Iterable[Backend],
-        failures: Sequence[PluginFailure],
-        blocked: Sequence[str],
-        rules: Iterable[Rule],
-    ) -> None:
+    def __init__(self, plugins: Sequence[Plugin], failures: Sequence[PluginFailure], blocked: Sequence[str]) -> None:
+        backends = {backend: plugin.distribution for plugin in plugins for backend in plugin.backends}
+        rules = [rule for plugin in plugins for rule in plugin.rules]
+        self._distributions = backends
         self.backends = {backend.name: backend for backend in sorted(backends, key=lambda each: each.name)}
         self.rules = tuple(sorted(rules, key=lambda rule: (rule.backend, rule.name)))
         self.failures, self.blocked = tuple(failures), tuple(blocked)
@@ -77,6 +74,14 @@ class Catalog:
     def absences(self) -> list[str]:
         """Why a backend that the user expects may not be here."""
         return [*self.blocked, *map(str, self.failures)]
+
+    def origin(self, backend: Backend) -> dict[str, str | None]:
+        """The distribution that provides it, with its version. Empty for one registered from code."""
+        name = self._distributions[backend]
+        found: dict[str, str | None] = self.memo.fetch(
+            ("origin", name), lambda: {name: installed_version(name)} if name else {}
+        )
+        return found
 
     def find(self, name: str) -> Target | None:
         return self._targets.get(fold(name))

@@ -3,7 +3,7 @@
 import importlib.metadata
 import os
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import pluggy
@@ -36,9 +36,7 @@ class Plugin:
     def without(self, names: Collection[str]) -> "Plugin":
         gone = {part.name for each in self.backends if each.name in names for part in (each, *each.variants)}
         backends = tuple(each for each in self.backends if each.name not in names)
-        return Plugin(
-            self.name, self.distribution, backends, tuple(each for each in self.rules if each.backend not in gone)
-        )
+        return replace(self, backends=backends, rules=tuple(each for each in self.rules if each.backend not in gone))
 
     def __str__(self) -> str:
         origin = f"of distribution '{self.distribution}'" if self.distribution else "registered from code"

@@ -69,10 +69,12 @@ class Registry:
         installed = self._load()
         with self._lock:
             if self._current is None:
-                backends = [backend for plugin in self._plugins for backend in plugin.backends]
-                rules = [rule for plugin in self._plugins for rule in plugin.rules]
-                self._current = Catalog(backends, installed.failures, installed.blocked, rules)
+                self._current = Catalog(self._plugins, installed.failures, installed.blocked)
             return self._current
+
+    def _forget_choices(self) -> None:
+        with self._lock:
+            self._current = None
 
     def _load(self) -> Installed:
         if self._installed is None:

@@ -58,6 +58,7 @@ class Binder:
             "allowed": sorted(map(str, request.allowed[0])) if request.allowed else None,
             "default": chain_text(request.default) or None,
             "backend_options": {name: dict(values) for name, values in request.options.items()},
+            "typical": request.typical and request.typical.to_dict(),
         }
 
     @classmethod

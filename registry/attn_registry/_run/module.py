@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._data.errors import AttentionError
+from .._data.measurements import SizesLike
 from .._data.selection import Selection
 from .._data.spec import Spec, require_spec, whole
 from .._machine.resolve import PlatformLike
@@ -45,7 +46,7 @@ class Attention(Bindable):
 
     It captures its request when built. It selects at once if given `device`, else at `bind` or its first
     call, and again only for another device or dtype. With `verify`, a backend is chosen only once one small
-    call through it has matched the reference.
+    call through it has matched the reference. `typical` says which measurements apply.
     """
 
     def __init__(
@@ -61,11 +62,12 @@ class Attention(Bindable):
         backend_options: OptionsLike = None,
         registry: Registry | None = None,
         verify: bool | None = None,
+        typical: SizesLike = None,
     ) -> None:
         super().__init__()
         registry = registry_in_force(registry)
         catalog = registry._catalog()
-        request = capture_request(catalog, backend, component, role, allowed, default, backend_options, verify)
+        request = capture_request(catalog, backend, component, role, allowed, default, backend_options, verify, typical)
         self._binder = binder_for(registry, require_spec(spec), request)
         self._device: torch.device | None = None
         self._dtype = TORCH_DTYPES[spec.dtype]

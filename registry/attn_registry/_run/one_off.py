@@ -62,7 +62,7 @@ def attention(
     key = None
     if mask is sinks is alibi_slopes is None and not (return_lse or dropout) and (shapes := signature(q, k, v)):
         scope = current_scope()
-        key = (shapes, causal, scale, window, softcap, backend, scope.registry._current, environment())
+        key = (shapes, causal, scale, window, softcap, backend, scope.registry._catalog(), environment())
         try:
             if (known := scope.shortcuts.get(key)) is not None:
                 return known.run(q, k, v)

@@ -1,4 +1,4 @@
-"""The settings of the whole process: two environment variables, and the file that one of them names."""
+"""The settings of the whole process: three environment variables, and the file that one of them names."""
 
 import os
 import warnings
@@ -8,42 +8,43 @@ from typing import Any
 
 from .._data.deny import Deny
 from .._data.errors import AttentionError, AttentionWarning
+from .._data.files import identity
 from .._data.text import did_you_mean, fold, one_of
 from .._machine.named import NAMED_PLATFORMS
 from .._registry.catalog import Catalog, Target, other_engines
 from .denials import CONFIG_VARIABLE, Rules
 from .settings import Settings
+from .stored import parse_location
 
 BACKEND_VARIABLE = "ATTN_REGISTRY_BACKEND"
+MEASUREMENTS_VARIABLE = "ATTN_REGISTRY_MEASUREMENTS"
 
 # Every one-off call asks, and os.environ takes a microsecond to say that a variable is not set.
 _RAW = getattr(os.environ, "_data", None)
-_RAW_NAMES = (os.environ.encodekey(BACKEND_VARIABLE), os.environ.encodekey(CONFIG_VARIABLE))
+_VARIABLES = (BACKEND_VARIABLE, MEASUREMENTS_VARIABLE, CONFIG_VARIABLE)
+_BACKEND, _MEASUREMENTS, _CONFIG = map(os.environ.encodekey, _VARIABLES)
 
 _KEYS = ("version", "backend", "components", "backend_options", "deny", "measurements")
 _RULE_KEYS = ("backend", "reason", "packages", "platform", "spec")
 
 
-def environment() -> tuple[str, str, tuple[int, ...]]:
-    """Whatever outside the process can change a choice: the two variables, and the file's identity."""
-    if _RAW is not None and _RAW_NAMES[0] not in _RAW and _RAW_NAMES[1] not in _RAW:
-        return "", "", ()
-    backend, path = os.environ.get(BACKEND_VARIABLE, ""), os.environ.get(CONFIG_VARIABLE, "").strip()
-    if not path:
-        return backend, path, ()
-    try:
-        status = os.stat(os.path.expanduser(path))
-    except OSError:
-        return backend, path, ()
-    return backend, path, (status.st_ino, status.st_size, status.st_mtime_ns)
+def environment() -> tuple[Any, ...]:
+    """Changes with the variables, and with the config file."""
+    if _RAW is not None and _CONFIG not in _RAW:
+        return _RAW.get(_BACKEND), _RAW.get(_MEASUREMENTS)
+    *values, path = (os.environ.get(name, "").strip() for name in _VARIABLES)
+    return *values, path, identity(os.path.expanduser(path))
 
 
 def process_settings(catalog: Catalog) -> list[Settings]:
     """Highest precedence first."""
-    backend, path, identity = environment()
-    found = [Settings(BACKEND_VARIABLE, backend)] if backend.strip() else []
-    if path:
-        found.append(catalog.memo.fetch(("config", path, identity), lambda: _load(catalog, Path(path).expanduser())))
+    backend, measurements, config = (os.environ.get(name, "").strip() for name in _VARIABLES)
+    found = [Settings(BACKEND_VARIABLE, backend)] if backend else []
+    if measurements:
+        found.append(Settings(MEASUREMENTS_VARIABLE, measurements=parse_location(measurements)))
+    if config:
+        path = Path(config).expanduser()
+        found.append(catalog.memo.fetch(("config", path, identity(path)), lambda: _load(catalog, path)))
     return found
 
 
@@ -65,13 +66,12 @@ def _load(catalog: Catalog, path: Path) -> Settings:
             raise AttentionError(
                 f"It has version {values['version']}, and this release reads 1. Upgrade attn-registry."
             )
-        if "measurements" in values:
-            _warn(path, "'measurements' has no effect, because this release does not rank by measurement.")
+        measurements = parse_location(values.get("measurements"), path.parent)
         options = values.get("backend_options")
         if isinstance(options, Mapping):
             options = {name: given or {} for name, given in options.items() if _installed(catalog, name, path)}
         settings = Settings.parse(
-            catalog, CONFIG_VARIABLE, values.get("backend"), values.get("components"), options, None
+            catalog, CONFIG_VARIABLE, values.get("backend"), values.get("components"), options, None, None, measurements
         )
         return settings.denying(tuple(_rules(catalog, values.get("deny", []), path)))
     except AttentionError as error:

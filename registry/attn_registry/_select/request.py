@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from .._data.frozen import FrozenMap, freeze
+from .._data.measurements import Sizes, SizesLike, parse_sizes
 from .._data.text import one_of
 from .._registry.catalog import Catalog, Target
 from .config import process_settings
@@ -12,6 +14,7 @@ from .denials import Rules
 from .parsing import ROLES, Chain, OptionsLike, RequestLike, parse_allowed, parse_chain, parse_component, parse_options
 from .scope import current_scope
 from .settings import Settings
+from .stored import Source, source_of
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Request:
     options: Mapping[str, Mapping[str, Any]] = FrozenMap()
     deny: Rules = ()
     verify: bool = False
+    typical: Sizes | None = None
+    measurements: Source | None = None
 
 
 def capture_request(
@@ -48,6 +53,7 @@ def capture_request(
     default: RequestLike = None,
     backend_options: OptionsLike = None,
     verify: bool | None = None,
+    typical: SizesLike = None,
 ) -> Request:
     scope = current_scope()
     sources = (*scope.settings, *process_settings(catalog))
@@ -69,7 +75,14 @@ def capture_request(
         options=freeze(parse_options(catalog, given_options(catalog, backend_options))),
         deny=tuple(rule for settings in sources for rule in settings.deny),
         verify=next((bool(each) for each in (verify, *(one.verify for one in sources)) if each is not None), False),
+        typical=parse_sizes(typical) or next((each.typical for each in sources if each.typical), None),
+        measurements=source_of(measurements_in_force(catalog)),
     )
+
+
+def measurements_in_force(catalog: Catalog) -> Path | bool:
+    sources = (*current_scope().settings, *process_settings(catalog))
+    return next((each.measurements for each in sources if each.measurements is not None), True)
 
 
 def given_options(catalog: Catalog, backend_options: OptionsLike) -> dict[str, dict[str, Any]]:

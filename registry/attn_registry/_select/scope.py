@@ -12,9 +12,11 @@ from typing import Any
 
 from .._data.errors import AttentionError, AttentionWarning
 from .._data.frozen import Memo
+from .._data.measurements import SizesLike
 from .._registry.registry import Registry, default_registry
 from .parsing import ComponentsLike, OptionsLike, RequestLike, chain_text, parse_allowed, parse_chain, parse_component
 from .settings import Settings
+from .stored import MeasurementsLike
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,14 +59,19 @@ def use(
     *,
     registry: Registry | None = None,
     verify: bool | None = None,
+    typical: SizesLike = None,
+    measurements: MeasurementsLike = None,
 ) -> Iterator[None]:
     """Set the user's requests for the layers built, and the one-off calls made, in this thread or task.
 
     `backend` is the global request. `components` maps 'component' or 'component.role' to a request.
     `verify` has each backend pass one small call against the reference before it is chosen.
+    `typical` says which measurements apply. `measurements` is their file, or False to ignore them.
     """
     registry = registry_in_force(registry)
-    settings = Settings.parse(registry._catalog(), "use", backend, components, backend_options, verify)
+    settings = Settings.parse(
+        registry._catalog(), "use", backend, components, backend_options, verify, typical, measurements
+    )
     with entered(registry=registry, settings=(settings, *current_scope().settings)):
         yield
     for message in settings.unreached():

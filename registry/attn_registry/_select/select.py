@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from .._data.findings import Rejection
 from .._data.frozen import FrozenMap
+from .._data.measurements import Measurement, SizesLike, device_key, work_of
 from .._data.platform import Platform
 from .._data.selection import NO_BACKEND, NoBackendError, Selection, for_component, platform_name
 from .._data.spec import Spec, require_spec
@@ -16,6 +17,7 @@ from .machine import log, with_software
 from .parsing import ComponentsLike, OptionsLike, RequestLike, chain_text, parse_components
 from .request import Request, capture_request
 from .scope import registry_in_force
+from .stored import load
 from .walk import Decision, decide
 
 
@@ -29,13 +31,15 @@ def select(
     platform: PlatformLike = None,
     backend_options: OptionsLike = None,
     registry: Registry | None = None,
+    *,
+    typical: SizesLike = None,
 ) -> Selection:
-    """The best backend for `spec`, judged from declarations and metadata. Raises `NoBackendError`.
+    """The best backend for `spec`, judged from declarations, metadata and measurements.
 
-    With several platforms, or on a machine with different GPUs, the choice holds on all of them.
+    Raises `NoBackendError`. With several platforms, or a machine's different GPUs, the choice holds on all.
     """
     catalog = registry_in_force(registry)._catalog()
-    request = capture_request(catalog, backend, component, role, allowed, default, backend_options)
+    request = capture_request(catalog, backend, component, role, allowed, default, backend_options, typical=typical)
     return announce(catalog, cached_decision(catalog, require_spec(spec), resolve_platforms(platform), request))
 
 
@@ -58,11 +62,21 @@ def cached_decision(
     failures: Mapping[str, Rejection] | None = None,
 ) -> Decision:
     failed = FrozenMap(failures or {})
-    decision: Decision = catalog.memo.fetch(
-        ("decision", spec, platforms, request, failed),
-        lambda: decide(catalog, spec, with_software(catalog, platforms, request.deny), request, failed),
-    )
+
+    def afresh() -> Decision:
+        known = with_software(catalog, platforms, request.deny)
+        return decide(catalog, spec, known, request, failed, _measurements(spec, known, request))
+
+    decision: Decision = catalog.memo.fetch(("decision", spec, platforms, request, failed), afresh)
     return decision
+
+
+def _measurements(spec: Spec, platforms: tuple[Platform, ...], request: Request) -> list[Measurement]:
+    """A named platform is no real machine, and one device's times say nothing about a mix of devices."""
+    if request.measurements is None or any(each.source == "named" for each in platforms):
+        return []
+    device, *others = {device_key(each) for each in platforms}
+    return [] if others else load(request.measurements).get((device, work_of(spec)), [])
 
 
 def announced(catalog: Catalog, spec: Spec, platform: PlatformLike, request: Request) -> Decision:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from .._data.measurements import Sizes, parse_sizes
 from .._data.text import did_you_mean, listed
 from .._registry.catalog import Catalog
 from .denials import Rules
 from .parsing import chain_text, parse_chain, parse_components, parse_options
+from .stored import parse_location
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +25,9 @@ class Settings:
     components: Mapping[str, str] = field(default_factory=dict)
     backend_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     verify: bool | None = None
+    typical: Sizes | None = None
+    #: A file, True for the user's cache folder, or False for none.
+    measurements: Path | bool | None = None
     deny: Rules = ()
     #: The component keys that the layers built under these settings answer to.
     reached: set[str] = field(default_factory=set)
@@ -35,6 +41,8 @@ class Settings:
         components: object,
         backend_options: object,
         verify: bool | None,
+        typical: object = None,
+        measurements: object = None,
     ) -> Settings:
         chains = parse_components(catalog, components)
         parse_options(catalog, backend_options)
@@ -45,6 +53,8 @@ class Settings:
             {key: chain_text(chain) for key, chain in chains.items()},
             {name: dict(values) for name, values in options.items()},
             verify,
+            parse_sizes(typical),
+            parse_location(measurements),
         )
 
     def denying(self, rules: Rules) -> Settings:

@@ -1,4 +1,4 @@
-"""The selector: a pure function from backends, spec, platforms and request to a decision."""
+"""The selector: a pure function from backends, spec, platforms, request and measurements to a decision."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 from .._data.findings import Note, Rejection
 from .._data.frozen import FrozenMap
+from .._data.measurements import Measurement
 from .._data.platform import Platform
 from .._data.selection import Selection, Verdict
 from .._data.spec import Spec
 from .._data.text import listed
 from .._registry.catalog import Catalog, Target
 from .assess import Assessment, assess, labelled
+from .measured import Evidence
 from .parsing import ANY, Chain, chain_text
 from .request import Request
 from .requirements import not_evaluated
@@ -41,6 +43,8 @@ class _Pick(NamedTuple):
     assessment: Assessment
     stage: _Stage
     link: Target
+    #: The candidate of higher rank that it was measured to beat.
+    overtook: Assessment | None
 
 
 def decide(
@@ -49,6 +53,7 @@ def decide(
     platforms: tuple[Platform, ...],
     request: Request,
     failures: Mapping[str, Rejection],
+    measurements: Sequence[Measurement] = (),
 ) -> Decision:
     """`failures` rules out candidates, by name, whose constructors have failed."""
     assessments = [assess(candidate, spec, platforms, request) for candidate in catalog.candidates]
@@ -60,26 +65,29 @@ def decide(
 
     fallback = _fallback_reason(catalog, request)
     stages = _stages(request, may_give_way=fallback is not None)
-    picks = list(_walk(stages, assessments))
+    eligible = [each for each in assessments if not each.rejections]
+    evidence = Evidence(catalog, measurements, eligible, request.typical)
+    picks = list(_walk(stages, eligible, evidence))
     winner = picks[0] if picks else None
     common: dict[str, Any] = {
         "spec": spec,
         "platforms": platforms,
         "component": request.component,
         "role": request.role,
-        "rejected": FrozenMap({**_rejected(assessments, picks, stages[0]), **not_evaluated(catalog, platforms)}),
+        "rejected": FrozenMap(_rejected(assessments, picks, stages[0], evidence) | not_evaluated(catalog, platforms)),
     }
     if winner is None:
         return Decision(Verdict(**common, source=stages[0].source, reason=_ran_out(stages, catalog), notes=()), ())
 
     candidate = winner.assessment.candidate
+    rivals = [each.assessment for each in picks[1:] if (each.stage, each.link) == (winner.stage, winner.link)]
     selection = Selection(
         **common,
         backend=candidate.backend.name,
         variant=winner.assessment.setup.variant,
         source=winner.stage.source,
-        reason=_reason(winner, stages[0], request, fallback),
-        notes=tuple(_notes(picks, platforms, request)),
+        reason=_reason(winner, stages[0], request, fallback, _merit(winner, rivals, evidence)),
+        notes=(*_notes(picks, platforms, request), *evidence.notes(winner.assessment, rivals)),
     )
     lost = [*map(catalog.target, failures), *(_skipped(winner, stages[0]) if stages[0].demanded else ())]
     gave_way = frozenset(name for target in lost for name in target if name)
@@ -108,21 +116,31 @@ def _stages(request: Request, may_give_way: bool) -> list[_Stage]:
     return stages
 
 
-def _walk(stages: Sequence[_Stage], assessments: Sequence[Assessment]) -> Iterator[_Pick]:
-    waiting = {each.candidate: each for each in assessments if not each.rejections}
+def _walk(stages: Sequence[_Stage], eligible: Sequence[Assessment], evidence: Evidence) -> Iterator[_Pick]:
+    def takes(stage: _Stage, link: Target, each: Assessment) -> bool:
+        named = each.candidate.answers_to(link)
+        return (named and stage.demanded) or ((named or link == ANY) and not each.opt_in)
+
+    waiting = {each.candidate: each for each in eligible}
     for stage in stages:
         for link in stage.chain:
-            for candidate, each in list(waiting.items()):
-                named = candidate.answers_to(link)
-                if (named and stage.demanded) or ((named or link == ANY) and not each.opt_in):
-                    yield _Pick(waiting.pop(candidate), stage, link)
+            # Measurements order the candidates of one link, and never the links.
+            for each, overtook in evidence.ordered([one for one in waiting.values() if takes(stage, link, one)]):
+                yield _Pick(waiting.pop(each.candidate), stage, link, overtook)
 
 
 def _skipped(winner: _Pick, first: _Stage) -> Chain:
     return first.chain[: first.chain.index(winner.link)] if winner.stage == first else first.chain
 
 
-def _reason(winner: _Pick, first: _Stage, request: Request, fallback: str | None) -> str:
+def _merit(winner: _Pick, rivals: Sequence[Assessment], evidence: Evidence) -> str:
+    """What was measured in its favour, if anything."""
+    best = winner.assessment
+    beaten = winner.overtook or next((each for each in rivals if evidence.beats(best, each)), None)
+    return f"measured: {evidence.lead(best, beaten)}" if beaten else ""
+
+
+def _reason(winner: _Pick, first: _Stage, request: Request, fallback: str | None, merit: str) -> str:
     stage, link, rank = winner.stage, winner.link, winner.assessment.rank
     if link != ANY and stage.demanded:
         reason = "requested"
@@ -131,7 +149,8 @@ def _reason(winner: _Pick, first: _Stage, request: Request, fallback: str | None
     elif link != ANY:
         reason = "the layer's default"
     else:
-        reason = f"highest rank ({rank.value}{rank.why and ': '}{rank.why})"
+        reason = "" if winner.overtook else f"highest rank ({rank.value}{rank.why and ': '}{rank.why})"
+    reason = "; ".join(filter(None, (reason, merit)))
 
     skipped = _skipped(winner, first)
     if not skipped:
@@ -169,7 +188,7 @@ def _notes(picks: Sequence[_Pick], platforms: Sequence[Platform], request: Reque
 
 
 def _rejected(
-    assessments: Sequence[Assessment], picks: Sequence[_Pick], first: _Stage
+    assessments: Sequence[Assessment], picks: Sequence[_Pick], first: _Stage, evidence: Evidence
 ) -> dict[str, tuple[Rejection, ...]]:
     winner = picks[0] if picks else None
     runners_up = {pick.assessment.candidate: pick for pick in picks[1:]}
@@ -178,7 +197,7 @@ def _rejected(
         candidate = each.candidate
         if winner and each is winner.assessment:
             continue
-        found = each.rejections or (_passed_over(each, runners_up.get(candidate), winner, first),)
+        found = each.rejections or (_passed_over(each, runners_up.get(candidate), winner, first, evidence),)
         alone = candidate.variant is None or (winner and candidate.backend is winner.assessment.candidate.backend)
         own = by_name.setdefault(candidate.name if alone else candidate.backend.name, {})
         for rejection in found:
@@ -192,7 +211,9 @@ def _rejected(
     }
 
 
-def _passed_over(each: Assessment, own: _Pick | None, winner: _Pick | None, first: _Stage) -> Rejection:
+def _passed_over(
+    each: Assessment, own: _Pick | None, winner: _Pick | None, first: _Stage, evidence: Evidence
+) -> Rejection:
     """Why a candidate that could serve was not chosen."""
     name = each.candidate.name
     if own is None or winner is None:
@@ -206,6 +227,13 @@ def _passed_over(each: Assessment, own: _Pick | None, winner: _Pick | None, firs
     if (own.stage, own.link) != (winner.stage, winner.link):
         order = f"'{chain_text(winner.stage.chain)}' (from {winner.stage.source})"
         return Rejection("not_requested", f"could serve, but {order} puts {best.candidate.name} first", hint)
+    if evidence.beats(best, each):
+        return Rejection(
+            "slower", f"could serve, but {best.candidate.name} did better: {evidence.lead(best, each)}", hint
+        )
+    if winner.overtook and each.rank.value >= best.rank.value:
+        ahead = f"{best.candidate.name} was measured to beat {winner.overtook.candidate.name}, which ranks first"
+        return Rejection("outranked", f"could serve, but {ahead}", hint)
     tie = ", and a tie goes by name" if each.rank.value == best.rank.value else ""
     ranks = f"{each.rank.value} against {best.rank.value} for {best.candidate.name}{tie}"
     return Rejection("outranked", f"could serve, but has rank {ranks}", hint)

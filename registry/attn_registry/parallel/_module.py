@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._data.errors import AttentionError
+from .._data.measurements import SizesLike
 from .._data.selection import Selection
 from .._data.spec import Spec, require_spec
 from .._data.text import one_of
@@ -48,6 +49,7 @@ class Attention(Bindable):
         backend_options: OptionsLike = None,
         registry: Registry | None = None,
         verify: bool | None = None,
+        typical: SizesLike = None,
     ) -> None:
         super().__init__()
         self.spec = require_spec(spec)
@@ -61,7 +63,7 @@ class Attention(Bindable):
         self._scheme.refuse(spec.num_heads, "alibi" in spec.needs, spec.dropout)
         self._registry = registry_in_force(registry)
         self._request = capture_request(
-            self._registry._catalog(), backend, component, role, allowed, default, backend_options, verify
+            self._registry._catalog(), backend, component, role, allowed, default, backend_options, verify, typical
         )
         #: This rank's view of the agreed choice, or None before the ranks have agreed.
         self.selection: Selection | None = None

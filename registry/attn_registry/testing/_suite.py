@@ -12,9 +12,9 @@ from .._run.samples import mask_shape
 from .._select.assess import Assessment, reassess
 from .._select.requirements import unfit_hardware
 from ._case import Case
+from ._checker import Checker, Finding
 from ._claims import cases_for
 from ._report import BackendReport, Failure
-from ._worker import Finding, Worker
 
 # Each crash costs a new process, and each hang its time limit.
 _MOST_LOSSES = 3
@@ -33,15 +33,15 @@ class Suite:
     def run(self, deep: bool, timeout: float, progress: Callable[[str, int, int], None]) -> None:
         cases, report = list(self._cases(deep)), self._report
         name, losses = self._seed.candidate.name, 0
-        with closing(Worker(self._seed.candidate, report.device, self._options, timeout)) as worker:
+        with closing(Checker(self._seed.candidate, report.device, self._options, timeout)) as checker:
             for done, case in enumerate(cases):
                 progress(name, done, len(cases))
-                finding = worker.run(case)
+                finding = checker.run(case)
                 if finding is None:
                     report.passed += 1
                     continue
                 report.failed += 1
-                self._record(case, finding, worker)
+                self._record(case, finding, checker)
                 losses += finding.kind in ("crash", "timeout")
                 if losses == _MOST_LOSSES:
                     report.skipped += len(cases) - done - 1
@@ -90,18 +90,18 @@ class Suite:
             extent = dataclasses.replace(extent, mask_shape=shape, additive_mask=additive)
         return not pick.rejections and not any(limit.exceeded(extent) for limit in pick.call_limits)
 
-    def _record(self, case: Case, finding: Finding, worker: Worker) -> None:
+    def _record(self, case: Case, finding: Finding, checker: Checker) -> None:
         for small, failure in self._smallest:
             if failure.kind == finding.kind and small.traits <= case.traits:
                 failure.cases += 1
                 return
         if len(self._smallest) < _MOST_FAILURES_SHOWN:
-            case, finding = self._shrink(case, finding, worker)
+            case, finding = self._shrink(case, finding, checker)
             code = case.code(self._seed.candidate.name, self._report.device, self._options)
             self._smallest.append((case, Failure(self._seed.setup.variant, *finding, code)))
             self._report.failures.append(self._smallest[-1][1])
 
-    def _shrink(self, case: Case, finding: Finding, worker: Worker) -> tuple[Case, Finding]:
+    def _shrink(self, case: Case, finding: Finding, checker: Checker) -> tuple[Case, Finding]:
         """Takes one thing away for as long as the same kind of failure stays."""
         deadline, tried = time.monotonic() + _SHRINK_SECONDS, {case}
         while finding.kind != "timeout":
@@ -110,7 +110,7 @@ class Suite:
                     return case, finding
                 if smaller not in tried and self._takes(smaller):
                     tried.add(smaller)
-                    if (found := worker.run(smaller)) and found.kind == finding.kind:
+                    if (found := checker.run(smaller)) and found.kind == finding.kind:
                         case, finding = smaller, found
                         break
             else:

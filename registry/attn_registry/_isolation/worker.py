@@ -1,4 +1,4 @@
-"""The parent's side of a child process, in which a crash or a hang is only a finding."""
+"""The parent's side of a child process."""
 
 from __future__ import annotations
 
@@ -11,15 +11,13 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping
-from typing import IO, Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import IO, Any
 
 import cloudpickle
 
 from .._data.errors import AttentionError
 from .._data.text import describe_error
-from .._registry.catalog import Candidate
-from ._case import Case
 
 # Standard output carries the answers, so whatever else is printed goes to the log from the very start.
 _BOOT = """
@@ -27,49 +25,51 @@ import json, os, sys
 answers = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
 sys.path[:] = json.loads(sys.argv[1])
-from attn_registry.testing._child import serve
+from attn_registry._isolation.child import serve
 serve(answers)
 """
 _START_SECONDS = 300
 
 
-class Finding(NamedTuple):
-    #: "wrong", "error", "crash" or "timeout".
-    kind: str
-    message: str
+class LostError(Exception):
+    """Its arguments are "crash" or "timeout", and what happened."""
 
 
-class _LostError(Exception):
-    pass
+def packed(name: str, value: object) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except Exception as error:
+        raise AttentionError(
+            f"{name} cannot be sent to a worker process ({describe_error(error)}). "
+            "Declare its functions at the top level of a module."
+        ) from error
 
 
 class Worker:
-    def __init__(self, candidate: Candidate, device: str, options: Mapping[str, Any], timeout: float) -> None:
-        try:
-            self._setup = cloudpickle.dumps((candidate.backend, candidate.name, device, dict(options)))
-        except Exception as error:
-            raise AttentionError(
-                f"{candidate.name} cannot be sent to a worker process ({describe_error(error)}). "
-                "Declare its functions at the top level of a module."
-            ) from error
-        self._timeout, self._on_gpu = timeout, device != "cpu"
+    """`start` runs in the child, and returns the function that answers each job with JSON values."""
+
+    def __init__(
+        self, start: Callable[[], Callable[[Any], Any]], timeout: float, env: Mapping[str, str] | None = None
+    ) -> None:
+        self._setup, self._timeout, self._env = packed("The job", start), timeout, dict(env or {})
         self._resources = contextlib.ExitStack()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def run(self, case: Case) -> Finding | None:
+    @property
+    def running(self) -> bool:
+        return self._process is not None
+
+    def ask(self, job: object) -> Any:
+        """Starts a child if there is none."""
         try:
             if self._process is None:
                 self._start()
                 self._ask(b"", _START_SECONDS)
                 self._ask(self._setup, _START_SECONDS)
-            answer = self._ask(cloudpickle.dumps(case), self._timeout)
-        except _LostError as lost:
+            return self._ask(cloudpickle.dumps(job), self._timeout)
+        except LostError:
             self.close()
-            return Finding(*lost.args)
-        if answer and self._on_gpu and "CUDA error" in answer[1]:
-            # The context is spoilt, and would fail every later case too.
-            self.close()
-        return answer and Finding(*answer)
+            raise
 
     def close(self) -> None:
         if self._process is not None:
@@ -91,8 +91,7 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                # The cases are tiny, and threads that spin between them are ruinous on a busy machine.
-                env={"OMP_WAIT_POLICY": "PASSIVE"} | inherited,
+                env=self._env | inherited | {"ATTN_REGISTRY_MEASUREMENTS": "off"},
                 start_new_session=True,
             )
         )
@@ -107,12 +106,12 @@ class Worker:
         try:
             line = self._answers.get(timeout=seconds)
         except queue.Empty:
-            raise _LostError("timeout", f"no answer within {seconds:g} s") from None
+            raise LostError("timeout", f"no answer within {seconds:g} s") from None
         if line:
             return json.loads(line)
         status = self._process.wait()
         how = f"was killed by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"
-        raise _LostError("crash", f"the process {how}{self._last_words()}")
+        raise LostError("crash", f"the process {how}{self._last_words()}")
 
     def _last_words(self) -> str:
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 20_000))

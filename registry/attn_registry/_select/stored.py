@@ -1,0 +1,149 @@
+"""The file of measurements: where it is, reading it, and adding to it without losing anything."""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from .._data.errors import AttentionError, AttentionWarning
+from .._data.files import identity, read_text, write_atomically
+from .._data.measurements import Measurement, work_of
+from .._data.spec import Spec
+from .._data.text import describe_error, fold
+
+FORMAT = "attn-registry-measurements"
+VERSION = 1
+MAX_MIB = 16
+
+#: A path, True for the user's cache folder, or False for none.
+MeasurementsLike: TypeAlias = str | os.PathLike[str] | bool | None
+#: By device and kind of work, oldest first.
+Index: TypeAlias = dict[tuple[str, Spec], list[Measurement]]
+
+_LOCK_SECONDS = 60
+_SWITCHES = dict.fromkeys(("off", "false", "no", "none", "0"), False) | dict.fromkeys(("on", "true", "yes", "1"), True)
+
+
+class Source(NamedTuple):
+    """A file as it was when a layer was built."""
+
+    path: Path
+    identity: tuple[int, ...]
+
+
+def parse_location(value: object, folder: Path | None = None) -> Path | bool | None:
+    """A relative path starts at `folder`, or else at the working directory."""
+    if value is None or isinstance(value, bool):
+        return value
+    if not isinstance(value, str | int | os.PathLike) or not (text := str(value).strip()) or "\0" in text:
+        raise AttentionError(f"measurements must be a file's path, or 'off', not {value!r}.")
+    if not isinstance(value, os.PathLike) and fold(text) in _SWITCHES:
+        return _SWITCHES[fold(text)]
+    return ((folder or Path()) / os.path.expanduser(text)).absolute()
+
+
+def path_of(location: Path | bool) -> Path | None:
+    if isinstance(location, Path):
+        return location
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(cache, "attn-registry", "measurements.json") if location else None
+
+
+def source_of(location: Path | bool) -> Source | None:
+    """Only a file that the user named is missed."""
+    if (path := path_of(location)) is None:
+        return None
+    source = Source(path, identity(path))
+    return source if source.identity or location is not True else None
+
+
+@lru_cache(maxsize=8)
+def load(source: Source) -> Index:
+    """A file that cannot be used gives one warning, and no measurements."""
+    index: Index = {}
+    try:
+        for _, each in _read(source.path):
+            index.setdefault((each.device, work_of(each.spec)), []).append(each)
+    except AttentionError as error:
+        warnings.warn(f"{error} Until then, backends keep their declared ranks.", AttentionWarning, stacklevel=2)
+    return index
+
+
+def add(path: Path, new: Sequence[Measurement], overwrite: bool = False) -> None:
+    """Replaces the runs that the new ones repeat. With `overwrite`, also a file that cannot be read."""
+    # Imported here, so that readers do not pay for it.
+    from filelock import FileLock, Timeout
+
+    target = path.resolve()
+    if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
+        raise AttentionError(f"Cannot write {path}: it is read-only, or no file. Choose another path.")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(target.with_name(f".{target.name}.lock"), timeout=_LOCK_SECONDS):
+            try:
+                old = _read(path) if target.exists() else []
+            except AttentionError:
+                if not overwrite:
+                    raise
+                old = []
+            kept = [raw for raw, each in old if not any(_repeats(run, each) for run in new)]
+            write_atomically(path, _text(path, [*kept, *(each.to_dict() for each in new)]))
+    except Timeout:
+        raise AttentionError(f"Another process has held {path} for {_LOCK_SECONDS} s. Stop it.") from None
+    except OSError as error:
+        raise AttentionError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+
+
+def _repeats(new: Measurement, old: Measurement) -> bool:
+    def contenders(run: Measurement) -> set[tuple[object, ...]]:
+        return {(each.name, each.software, each.page_size) for each in run.timings}
+
+    same = (new.device, new.sizes) == (old.device, old.sizes) and work_of(new.spec) == work_of(old.spec)
+    # A contender that failed early has no page size.
+    return same and all(
+        any(each[:2] == other[:2] and (each[2] == other[2] or None in (each[2], other[2])) for other in contenders(new))
+        for each in contenders(old)
+    )
+
+
+def _text(path: Path, entries: Sequence[Any]) -> str:
+    """A line for each run, so that the file diffs well."""
+    lines = ",\n".join(map(json.dumps, entries))
+    text = f'{{"format": "{FORMAT}", "version": {VERSION}, "measurements": [\n{lines}\n]}}\n'
+    if len(text) > MAX_MIB << 20:
+        raise AttentionError(f"The measurements file {path} would pass the limit of {MAX_MIB} MiB. Name another.")
+    return text
+
+
+def _read(path: Path) -> list[tuple[Any, Measurement]]:
+    """Each run as it is written, and as it is understood."""
+    remedy = "Name another file, or replace it with 'attn-registry tune --overwrite'."
+    text = read_text(path, "measurements file", MAX_MIB << 20)
+    if not text.strip():
+        return []
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        where = f" (line {error.lineno}: {error.msg})" if isinstance(error, json.JSONDecodeError) else ""
+        raise AttentionError(f"The measurements file {path} is not JSON{where}. {remedy}") from None
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise AttentionError(f'{path} is no measurements file: it lacks "format": "{FORMAT}". {remedy}')
+    if str(content.get("version")) != str(VERSION):
+        raise AttentionError(
+            f"The measurements file {path} has format version {content.get('version')!r:.40}, and this release "
+            f"reads version {VERSION}. Upgrade attn-registry, or name another file."
+        )
+    runs: list[tuple[Any, Measurement]] = []
+    try:
+        runs.extend((each, Measurement.from_dict(each)) for each in content["measurements"])
+    except (AttentionError, ArithmeticError, LookupError, TypeError, ValueError) as error:
+        cause = str(error) if isinstance(error, AttentionError) else describe_error(error)
+        raise AttentionError(
+            f"The measurements file {path} is damaged at run {len(runs) + 1} ({cause.rstrip('.'):.200}). {remedy}"
+        ) from None
+    return runs

@@ -1,0 +1,1 @@
+"""Measuring the candidates for a layer, and keeping the result."""

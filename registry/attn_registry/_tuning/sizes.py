@@ -1,0 +1,42 @@
+"""The sizes at which a spec is measured."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+from .._data.errors import AttentionError
+from .._data.measurements import Sizes
+from .._data.spec import Spec, whole
+
+#: Each is a number of keys, with as many queries (one in decode), or a pair (queries, keys).
+Lengths: TypeAlias = int | Iterable[int | Sequence[int]] | None
+BatchSizes: TypeAlias = int | Iterable[int] | None
+
+MAX_TOKENS = 1 << 24
+
+
+def sizes_for(
+    spec: Spec, on_cpu: bool, batch_sizes: Sequence[int], lengths: Sequence[int | Sequence[int]]
+) -> list[Sizes]:
+    """Every batch size with every length. The default lengths are a factor of four apart, so none falls between."""
+    decode = spec.form == "decode"
+    usual_batches = ((1, 8) if on_cpu else (1, 8, 64)) if decode else ((1,) if on_cpu else (1, 8))
+    usual_lengths = (128, 512, 2048) if on_cpu else (512, 2048, 8192)
+    found = [
+        _sizes(whole("Each batch size", batch), length, decode)
+        for batch in batch_sizes or usual_batches
+        for length in lengths or usual_lengths
+    ]
+    return list(dict.fromkeys(found))
+
+
+def _sizes(batch: int, length: int | Sequence[int], decode: bool) -> Sizes:
+    pair = length if isinstance(length, tuple | list) else (length, length)
+    if len(pair) != 2:
+        raise AttentionError(f"Each length must be a number of keys, or a pair (queries, keys), not {length!r}.")
+    q_len, kv_len = (whole("Each length", each) for each in pair)
+    if batch * max(q_len, kv_len) > MAX_TOKENS:
+        raise AttentionError(
+            f"A batch of {batch:,} with length {max(q_len, kv_len):,} is over the limit of {MAX_TOKENS:,} tokens. "
+            "Measure smaller sizes."
+        )
+    return Sizes(batch=batch, q_len=1 if decode else q_len, kv_len=kv_len)

@@ -1,0 +1,144 @@
+"""Which layers to measure, with which contenders, and where the results go."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._data.errors import AttentionError, AttentionWarning
+from .._data.measurements import Measurement, device_key
+from .._data.platform import Platform
+from .._data.selection import NoBackendError
+from .._data.spec import Spec, finite, require_spec, whole
+from .._isolation.worker import Worker, packed
+from .._machine.detect import detect_platforms
+from .._machine.resolve import device_platform
+from .._models.workload import model_specs
+from .._registry.catalog import Catalog
+from .._registry.registry import Registry
+from .._select import stored
+from .._select.assess import assess
+from .._select.machine import with_software
+from .._select.measured import software_of
+from .._select.parsing import ANY, Chain, OptionsLike, RequestLike, parse_chain
+from .._select.request import Demand, Request, capture_request, given_options, measurements_in_force
+from .._select.scope import registry_in_force
+from .._select.stored import MeasurementsLike
+from .._select.walk import decide
+from .clocks import Clock
+from .race import Contender, Race
+from .report import Tuning
+from .sizes import BatchSizes, Lengths, sizes_for
+from .track import Track
+
+
+def tune(
+    specs: Spec | Iterable[Spec] | str | os.PathLike[str],
+    batch_sizes: BatchSizes = None,
+    lengths: Lengths = None,
+    *,
+    backend: RequestLike = None,
+    device: torch.device | str | None = None,
+    rounds: int = 9,
+    timeout: float = 600,
+    measurements: MeasurementsLike = None,
+    overwrite: bool = False,
+    backend_options: OptionsLike = None,
+    registry: Registry | None = None,
+    progress: Callable[[str, int, int], None] | None = None,
+    clock: Clock | None = None,
+) -> Tuning:
+    """Check and time the candidates for some specs, or for a model's config, and store the results.
+
+    `backend` names the contenders; by default they are all that could be chosen unasked. Each step of theirs
+    has `timeout` seconds. `measurements` is the file, or False to store nothing. `progress` is told what is
+    running, the runs done and their number. `clock` gives seconds, and is called in the measuring process.
+    """
+    registry = registry_in_force(registry)
+    catalog, rounds = registry._catalog(), whole("rounds", rounds, least=3)
+    if finite("timeout", timeout) <= 0:
+        raise AttentionError(f"timeout must be above 0 seconds, not {timeout}.")
+    location = stored.parse_location(measurements)
+    store = _Store(stored.path_of(measurements_in_force(catalog) if location is None else location), overwrite)
+    request = capture_request(catalog, backend_options=backend_options)
+    here = detect_platforms()[0] if device is None else device_platform(str(device))
+    (platform,) = with_software(catalog, [here], request.deny)
+
+    chain, given = parse_chain(catalog, backend) or (ANY,), given_options(catalog, backend_options)
+    fields = {spec: _contenders(catalog, spec, platform, request, chain, given) for spec in _specs(specs)}
+    asked = _many(batch_sizes), _many(lengths)
+    races = [(spec, sizes) for spec in fields for sizes in sizes_for(spec, platform.kind == "cpu", *asked)]
+
+    runs: list[Measurement] = []
+
+    def tell(what: str) -> None:
+        if progress:
+            progress(what, len(runs), len(races))
+
+    with closing(Worker(partial(Track, platform.device, clock), timeout)) as worker:
+        for spec, sizes in races:
+            race = Race(worker, fields[spec], spec, sizes, on_gpu=platform.kind != "cpu")
+            timings = race.run(rounds, lambda name, sizes=sizes: tell(f"{name} at {sizes}"))  # type: ignore[misc]
+            date = datetime.now(UTC).isoformat(timespec="seconds")
+            runs.append(Measurement(device=device_key(platform), spec=spec, sizes=sizes, date=date, timings=timings))
+            # At once, so that an interrupted session keeps what it has.
+            store.add(runs[-1])
+    tell("done")
+    registry._forget_choices()
+    return Tuning(platform, tuple(runs), store.path)
+
+
+class _Store:
+    """After one failure it has warned, and has no path."""
+
+    def __init__(self, path: Path | None, overwrite: bool) -> None:
+        self.path, self._overwrite = path, overwrite
+
+    def add(self, run: Measurement) -> None:
+        try:
+            if self.path:
+                stored.add(self.path, [run], self._overwrite)
+        except AttentionError as error:
+            self.path = None
+            warnings.warn(f"{error} These measurements are not stored.", AttentionWarning, stacklevel=3)
+
+
+def _specs(specs: object) -> list[Spec]:
+    if isinstance(specs, str | os.PathLike):
+        return model_specs(specs)
+    if not (found := _many(specs)):
+        raise AttentionError("There is nothing to measure. Pass a Spec, a list of them, or a model's path.")
+    return [require_spec(each) for each in found]
+
+
+def _many(values: Any) -> list[Any]:
+    return [] if values is None else list(values) if isinstance(values, Iterable) else [values]
+
+
+def _contenders(
+    catalog: Catalog, spec: Spec, platform: Platform, around: Request, chain: Chain, given: dict[str, dict[str, Any]]
+) -> Sequence[Contender]:
+    """In declared order. The requests in force are left aside, since the results serve every request."""
+    request = Request(demand=Demand(chain, "argument", "layer"), options=around.options, deny=around.deny)
+    decision = decide(catalog, spec, (platform,), request, {})
+    if not decision.acceptable:
+        raise NoBackendError(decision.verdict)
+    candidates, found = {each.name: each for each in catalog.candidates}, []
+    for link in chain:
+        if link != ANY and not any(candidates[name].answers_to(link) for name in decision.acceptable):
+            why = decision.verdict.rejected.get(str(link)) or decision.verdict.rejected.get(link.backend, ())
+            message = f"{link} is left out for {spec}: it {'; '.join(each.message for each in why)}."
+            warnings.warn(message, AttentionWarning, stacklevel=3)
+    for candidate in map(candidates.__getitem__, decision.acceptable):
+        options = {name: value for part in candidate.parts for name, value in given.get(part.name, {}).items()}
+        software = software_of(catalog, assess(candidate, spec, [platform], request))
+        found.append(Contender(candidate.name, software, packed(candidate.name, (candidate.backend, options))))
+    return found
