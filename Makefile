@@ -29,14 +29,16 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/gpu.py
-	$(BIN)/python benchmarks/kernels.py
-	$(BIN)/python examples/generate.py --rounds 9
+	$(BIN)/python benchmarks/forms.py
+	$(BIN)/python benchmarks/models.py
+	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/parallel.py
 
 # The support table covers the packages under plugins/, which stay out of the environment itself.
 docs: $(VENV)/.dev
 	$(INSTALL) --no-deps --upgrade --target $(VENV)/plugins plugins/*/
 	PYTHONPATH=$(VENV)/plugins $(BIN)/python docs/support_table.py > docs/support.md
+	$(BIN)/python docs/chart.py
 
 # Needs no GPU, but installs a CUDA build of torch (5 GB), so it has its own environment.
 test-cuda-build: .venv-cuda/.dev

@@ -3,7 +3,6 @@
 import argparse
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -60,9 +59,8 @@ def commands(rounds: int) -> None:
         print(f"| {name} | {own * 1e3:.0f} ms | 1/{seconds[0] / own:.1f} |")
 
 
-def with_backends(count: int) -> float:
+def with_backends(count: int) -> None:
     registry, capability = ar.Registry(installed=False), ar.Capability(forms="dense", dtypes="float16")
-    start = time.perf_counter()
     for at in range(count):
         registry.register(
             ar.Backend(name=f"b{at}", hardware="cuda", capabilities=[capability], rank=at, build="no:where")
@@ -70,14 +68,12 @@ def with_backends(count: int) -> float:
     for size in range(1, 11):
         ar.select(ar.Spec(num_heads=1, head_size=size, dtype="float16"), platform="h100", registry=registry)
     ar.list_backends("h100", registry=registry)
-    return time.perf_counter() - start
 
 
-def with_specs(count: int) -> float:
-    registry, start = ar.Registry(), time.perf_counter()
+def with_specs(count: int) -> None:
+    registry = ar.Registry()
     for at in range(count):
         ar.select(ar.Spec(num_heads=1 + at, head_size=128, dtype="float16"), platform="h100", registry=registry)
-    return time.perf_counter() - start
 
 
 def growth() -> None:
@@ -86,7 +82,7 @@ def growth() -> None:
         ("backends: register, 10 selections and a listing", with_backends, 20),
         ("specs", with_specs, 1000),
     ):
-        few, many = sorted(work(count) for _ in range(3))[1], work(10 * count)
+        few, many = medians([partial(work, count), partial(work, 10 * count)], 3, "cpu")
         print(
             f"| {count:,} to {10 * count:,} {name} | {few * 1e3:,.0f} ms | {many * 1e3:,.0f} ms | {many / few:.1f}x |"
         )
@@ -95,7 +91,7 @@ def growth() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default=default_device())
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()
     print(machine(options.device))
     calls(options.device, options.rounds)

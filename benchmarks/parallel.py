@@ -6,11 +6,10 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
 
 import torch
 import torch.distributed as dist
-from timing import machine
+from timing import machine, peak_bytes
 from torch import Tensor
 
 import attn_registry as ar
@@ -48,12 +47,13 @@ def speed(length: int, rounds: int) -> None:
 
 def peak_megabytes(attend: Callable[..., Tensor], length: int, grad: bool) -> float:
     """The most that torch's allocator holds on any rank, inputs included."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+
+    def work() -> None:
         out = attend(*inputs(length, grad), causal=True)
         if grad:
             out.backward(torch.ones_like(out))
-    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
-    peak = torch.tensor(max(accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns()))))
+
+    peak = torch.tensor(peak_bytes(work, "cpu"))
     dist.all_reduce(peak, dist.ReduceOp.MAX)
     return int(peak) / 1e6
 

@@ -1,5 +1,5 @@
 import sys
 
-from ._cli.main import main
+from ._cli.main import command
 
-sys.exit(main())
+sys.exit(command())

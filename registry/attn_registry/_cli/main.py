@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import json
 import logging
 import os
@@ -18,6 +19,13 @@ NEGATIVE_VERDICT, WRONG_USE = 1, 2
 COMMANDS = {"list": listing, "explain": explain, "check": check, "snapshot": snapshot, "verify": verify, "tune": tune}
 
 
+def command() -> int:
+    """For a process of its own, where collecting garbage on the way out would be a tenth of a quick command's time."""
+    status = main()
+    gc.freeze()
+    return status
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="attn-registry",
@@ -27,11 +35,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"attn-registry {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, command in COMMANDS.items():
-        own = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+    for name, module in COMMANDS.items():
+        own = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         own.add_argument("--json", action="store_true", help="print JSON alone on standard output")
-        own.set_defaults(run=command.run)
-        command.add_arguments(own)
+        own.set_defaults(run=module.run)
+        module.add_arguments(own)
     # A server's flags follow "--", and are not this parser's to judge.
     words = list(sys.argv[1:] if argv is None else argv)
     at = words.index("--") if words[:1] == ["check"] and "--" in words else len(words)

@@ -46,6 +46,8 @@ class Structure:
     written: Tensor | int | None = None
     #: The varlen plans made for it so far.
     plans: dict[Any, Any] = field(default_factory=dict)
+    #: Where an earlier layer's call with `key_mask` went. The next layers' calls need no more checks.
+    routes: dict[Any, Any] = field(default_factory=dict)
 
     @cached_property
     def keys(self) -> slice:

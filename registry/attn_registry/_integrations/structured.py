@@ -7,6 +7,8 @@ from itertools import pairwise
 from torch import Tensor
 
 from .._run.sequences import Sequences
+from .._run.shortcuts import may_repeat, signature
+from .._run.step import dense_extent
 from ..toolkit import Call
 from .site import Kind, Site
 from .structure import Packing, Structure
@@ -28,6 +30,12 @@ def attend_structured(
     whole, keys = call, structure.keys
     if keys != slice(0, call.k.shape[1]):
         call = dataclasses.replace(call, k=call.k[:, keys], v=call.v[:, keys])
+    shapes = None if call.sinks is not None or call.dropout else signature(call.q, call.k, call.v)
+    if (route := structure.routes.get(key := (site, shapes, scale, softcap))) is not None:
+        call.mask = structure.key_mask
+        out: Tensor = route.run(call)[0]
+        return out
+
     kind = Kind.of(call, structure.causal, scale, softcap, structure.cutting_window)
     if structure.sequences is not None:
         if site.choice(kind._replace(form="varlen"), call.q.device) or not site.choice(_masked(kind), call.q.device):
@@ -40,7 +48,11 @@ def attend_structured(
     if _prefers_packing(site, kind, call) and structure.packing is not None:
         return _attend_packed(site, kind, call, structure, structure.packing)
     call.mask = structure.key_mask
-    return site.attend(_masked(kind), call)
+    out = site.attend(kind := _masked(kind), call)
+    if shapes is not None and not call.q.is_meta:
+        route = site.binder(kind).bind(call.q.device, call.q.dtype).route(dense_extent(call.q, call.k, call.mask))
+        structure.routes[key] = route if may_repeat(route, call) else None
+    return out
 
 
 def _masked(kind: Kind) -> Kind:

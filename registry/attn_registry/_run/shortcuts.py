@@ -39,14 +39,18 @@ def signature(q: Any, k: Any, v: Any) -> Hashable:
         return None
 
 
+def may_repeat(route: Route, call: Call) -> bool:
+    """Only the long way notices that a graph is being captured, autocast on other devices, or that a call is empty."""
+    q = call.q
+    plain = type(q) is Tensor and (q.is_cpu or (q.is_cuda and not route.lacks("cuda_graph")))
+    return plain and call.batch is None and bool(q.numel() and call.k.numel())
+
+
 def remember(known: dict[Hashable, Known], route: Route, call: Call) -> None:
     """For a dense call that has just run."""
-    q, k = call.q, call.k
-    bare = call.mask is call.sinks is call.alibi_slopes is None and not (call.batch or call.return_lse or call.dropout)
-    # Only the long way notices that a graph is being captured, or autocast on other devices.
-    if not bare or type(q) is not Tensor or not (q.is_cpu or (q.is_cuda and not route.lacks("cuda_graph"))):
-        return
-    if q.numel() and k.numel() and (key := signature(q, k, call.v)) is not None:
+    q = call.q
+    bare = call.mask is call.sinks is call.alibi_slopes is None and not (call.return_lse or call.dropout)
+    if bare and may_repeat(route, call) and (key := signature(q, call.k, call.v)) is not None:
         if len(known) >= _MOST_ENTRIES:
             known.clear()
         # A kernel's own function would miss the switch to its device.

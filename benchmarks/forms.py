@@ -4,6 +4,7 @@ import argparse
 import itertools
 import random
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,8 @@ import attn_registry as ar
 class Pair(NamedTuple):
     baseline: Callable[[], Tensor]
     ours: Callable[[], Tensor]
+    #: Something that does the unavoidable part of the work at the machine's best speed.
+    limit: Callable[[], object]
     #: Brings the baseline's result into our layout, outside the timing.
     align: Callable[[Tensor], Tensor] = lambda out: out
 
@@ -36,15 +39,25 @@ class Bench:
     def causal_mask(self, length: int) -> Tensor:
         return torch.ones(length, length, dtype=torch.bool, device=self.device).tril()
 
+    def products(self, scores: float) -> Callable[[], object]:
+        """Square matrix products with as many operations as that many visible scores need, on 8 heads of 64."""
+        dtype = torch.float32 if self.device == "cpu" else self.dtype
+        a, b = torch.randn(2, round(scores * 8 * 64 * 4 / (2 * 512**3)), 512, 512, dtype=dtype, device=self.device)
+        return partial(torch.bmm, a, b, out=torch.empty_like(a))
+
+    def reading(self, tokens: int) -> Callable[[], object]:
+        """One pass over as many bytes as that many tokens' keys and values have, on 8 heads of 128."""
+        return torch.ones(tokens * 2 * 8 * 128 * self.dtype.itemsize // 4, device=self.device).sum
+
     def dense(self) -> Pair:
         q, k, v = self.randn(3, 2, 1024, 8, 64)
         layer = self.layer(8, 64)
-        return Pair(lambda: sdpa(q, k, v, is_causal=True), lambda: layer(q, k, v))
+        return Pair(lambda: sdpa(q, k, v, is_causal=True), lambda: layer(q, k, v), self.products(1024**2))
 
     def window(self) -> Pair:
         q, k, v = self.randn(3, 1, 4096, 8, 64)
         mask, layer = self.causal_mask(4096).triu(-255), self.layer(8, 64, window=(255, 0))
-        return Pair(lambda: sdpa(q, k, v, attn_mask=mask), lambda: layer(q, k, v))
+        return Pair(lambda: sdpa(q, k, v, attn_mask=mask), lambda: layer(q, k, v), self.products(4096 * 256))
 
     def ragged(self, masked: bool = True) -> Pair:
         lengths = [1024, *(self.random.randint(40, 300) for _ in range(11))]
@@ -55,13 +68,14 @@ class Bench:
         plan = layer.plan(cu_seqlens_q=offsets, cu_seqlens_k=offsets)
         # With the padding on the right, the causal flag alone is right too, and is torch's best case.
         hiding = {"attn_mask": mask} if masked else {"is_causal": True}
-        return Pair(lambda: sdpa(*padded, **hiding), lambda: layer(*packed, plan), lambda out: out[real])
+        limit = self.products(sum(length**2 / 2 for length in lengths))
+        return Pair(lambda: sdpa(*padded, **hiding), lambda: layer(*packed, plan), limit, lambda out: out[real])
 
     def decode(self, heads_first: bool = False) -> Pair:
         q = self.randn(8, 1, 32, 128)
         k, v = self.randn(2, 8, 8, 2048, 128).transpose(2, 3) if heads_first else self.randn(2, 8, 2048, 8, 128)
         layer = self.layer(32, 128, num_kv_heads=8)
-        return Pair(lambda: sdpa(q, k, v, enable_gqa=True), lambda: layer(q, k, v))
+        return Pair(lambda: sdpa(q, k, v, enable_gqa=True), lambda: layer(q, k, v), self.reading(8 * 2048))
 
     def paged(self) -> Pair:
         lengths = [self.random.randint(1000, 2048) for _ in range(16)]
@@ -75,7 +89,8 @@ class Bench:
             keys, values = (cache[pages].flatten(0, 1)[None, :length] for cache in (k, v))
             return sdpa(q[row, None, None], keys, values, enable_gqa=True)[0]
 
-        return Pair(lambda: torch.cat(list(map(request, range(16), lengths))), lambda: layer(q, k, v, plan))
+        limit = self.reading(sum(lengths))
+        return Pair(lambda: torch.cat(list(map(request, range(16), lengths))), lambda: layer(q, k, v, plan), limit)
 
     def softcap(self) -> Pair:
         q, k, v = self.randn(3, 1, 2048, 8, 64)
@@ -88,7 +103,7 @@ class Bench:
             scores = torch.tanh(queries @ keys.mT * (64**-0.5 / 30)) * 30
             return (scores.masked_fill(hidden, -torch.inf).softmax(-1) @ values).transpose(1, 2).to(self.dtype)
 
-        return Pair(eager, lambda: layer(q, k, v))
+        return Pair(eager, lambda: layer(q, k, v), self.products(2048**2 / 2))
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -116,15 +131,15 @@ def main() -> None:
     arguments = parser.parse_args()
 
     print(f"{machine(arguments.device)}; medians of {arguments.rounds} alternating rounds\n")
-    print("| Work | Baseline | fp32 | bf16 |\n|---|---|---|---|")
+    print("| Work | Baseline | fp32 | Of the limit | bf16 | Of the limit |\n" + "|---" * 6 + "|")
     for work, rival, make in CASES:
         cells = []
         for dtype, tolerance in ((torch.float32, 1e-4), (torch.bfloat16, 5e-2)):
             torch.manual_seed(0)
             pair = make(Bench(dtype, arguments.device))
             torch.testing.assert_close(pair.ours(), pair.align(pair.baseline()), atol=tolerance, rtol=tolerance)
-            baseline, ours = medians([pair.baseline, pair.ours], arguments.rounds, arguments.device)
-            cells.append(f"{baseline / ours:.2f}x ({ours * 1e3:.1f} ms)")
+            baseline, ours, limit = medians(pair[:3], arguments.rounds, arguments.device)
+            cells += [f"{baseline / ours:.2f}x", f"{limit / ours:.0%}"]
         print(f"| {work} | {rival} | {' | '.join(cells)} |", flush=True)
 
 

@@ -1,0 +1,143 @@
+"""Whole models under `ar.enable`, beside their own attention. Results are compared before anything is timed.
+
+It downloads SmolLM2-135M-Instruct (269 MB). The other models have random weights.
+"""
+
+import argparse
+import copy
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import diffusers
+import torch
+import transformers
+from timing import default_device, machine, medians, peak_bytes
+from torch import Tensor, nn
+
+import attn_registry as ar
+
+SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
+DECODER = SMALL | {"vocab_size": 1000, "num_key_value_heads": 2, "head_dim": 64, "max_position_embeddings": 8192}
+
+
+class Work(NamedTuple):
+    model: nn.Module
+    run: Callable[[Any], Tensor]
+
+
+def built(kind: str, attention: str = "sdpa", **fields: Any) -> Any:
+    config = transformers.AutoConfig.for_model(kind, **fields)
+    return transformers.AutoModel.from_config(config, attn_implementation=attention)
+
+
+def forward(model: nn.Module, lengths: list[int]) -> Work:
+    """Padded on the right. Only the real tokens are compared."""
+    tokens = torch.randint(3, 1000, (len(lengths), max(lengths)))
+    real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    return Work(model, lambda own: own(tokens, attention_mask=real.long()).last_hidden_state[real])
+
+
+def decode(dtype: torch.dtype, padded: bool) -> Work:
+    """One step. The cache is random, and is put back afterwards."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="sdpa")
+    cache, tokens = transformers.DynamicCache(config=model.config), torch.randint(3, 1000, (8, 1))
+    for layer in range(model.config.num_hidden_layers):
+        cache.update(*torch.randn(2, 8, 3, 2047, 64, dtype=dtype), layer)
+    mask = (torch.arange(2048) >= 100 * padded * torch.arange(8)[:, None]).long()
+
+    def step(own: Any) -> Tensor:
+        logits = own(tokens, attention_mask=mask, cache=cache).logits
+        cache.crop(-1)
+        return logits.float()
+
+    return Work(model, step)
+
+
+def flux() -> Work:
+    sizes = {"attention_head_dim": 64, "num_attention_heads": 4, "joint_attention_dim": 64, "pooled_projection_dim": 64}
+    model = diffusers.FluxTransformer2DModel(**sizes, num_layers=1, num_single_layers=1, axes_dims_rope=(16, 24, 24))
+    inputs = torch.randn(1, 1024, 64), torch.randn(1, 77, 64), torch.randn(1, 64), torch.ones(1)
+    places = torch.rand(1024, 3), torch.rand(77, 3)
+    return Work(model, lambda own: own(*inputs, *places).sample)
+
+
+def unet(channels: int, heads: int) -> Work:
+    blocks = {"down_block_types": ["CrossAttnDownBlock2D"] * 2, "up_block_types": ["CrossAttnUpBlock2D"] * 2}
+    sizes = {"block_out_channels": (channels, 2 * channels), "layers_per_block": 1, "attention_head_dim": heads}
+    model = diffusers.UNet2DConditionModel(**blocks, **sizes, cross_attention_dim=64)
+    image, text = torch.randn(1, 4, 32, 32), torch.randn(1, 77, 64)
+    return Work(model, lambda own: own(image, 3, text).sample)
+
+
+CASES: list[tuple[str, str, Callable[[], Work]]] = [
+    (
+        "Mistral, window of 256, 8,192 tokens",
+        "sdpa",
+        lambda: forward(built("mistral", **DECODER, sliding_window=256), [8192]),
+    ),
+    (
+        "Gemma 2, soft cap, 2,048 tokens",
+        "eager",
+        lambda: forward(built("gemma2", "eager", **DECODER, sliding_window=512), [2048]),
+    ),
+    ("Llama, 2,048 tokens", "sdpa", lambda: forward(built("llama", **DECODER), [2048])),
+    ("Llama, 16 tokens", "sdpa", lambda: forward(built("llama", **DECODER), [16])),
+    ("Llama, padded: 1,024 down to 256", "sdpa", lambda: forward(built("llama", **DECODER), [1024, 768, 512, 256])),
+    ("BERT, padded: 512 down to 64", "sdpa", lambda: forward(built("bert", **SMALL), [*range(512, 0, -64)])),
+    ("BERT, padded: 128 down to 16", "sdpa", lambda: forward(built("bert", **SMALL), [*range(128, 0, -16)])),
+    ("SmolLM2, a decode step, 8 x 2,048", "sdpa", partial(decode, torch.float32, False)),
+    ("the same, padded", "sdpa", partial(decode, torch.float32, True)),
+    ("the same, unpadded, bf16", "sdpa", partial(decode, torch.bfloat16, False)),
+    ("Flux, 1,024 + 77 tokens", "native", flux),
+    ("UNet, 32 x 32, 320 channels as in Stable Diffusion", "native", partial(unet, 320, 8)),
+    ("the same with 64 channels", "native", partial(unet, 64, 2)),
+]
+
+
+def measure(work: Work, rounds: int, device: str) -> str:
+    theirs = work.model.eval().to(device)
+    # The weights are shared, so that neither side finds its own colder in the cache.
+    shared = {id(each): each for each in itertools.chain(theirs.parameters(), theirs.buffers())}
+    ar.enable(ours := copy.deepcopy(theirs, dict(shared)))
+    rivals = [partial(work.run, model) for model in (theirs, ours, theirs)]
+    if theirs.dtype == torch.float32:
+        torch.testing.assert_close(rivals[1](), rivals[0](), atol=1e-3, rtol=1e-3)
+    else:
+        # In 16 bits any two kernels drift apart over the layers, so the yardstick is how far eager drifts.
+        (eager := copy.deepcopy(theirs, dict(shared))).set_attn_implementation("eager")
+        drift, usual = ((work.run(model) - rivals[0]()).norm() for model in (ours, eager))
+        assert drift <= 1.5 * usual, (drift, usual)
+    # A quick case can afford more rounds, and needs them.
+    (once,) = medians(rivals[:1], 1, device)
+    baseline, own, again = medians(rivals, max(rounds, min(20 * rounds, int(0.3 * rounds / once))), device)
+    # The profiler misses the release of a block that it did not see made, such as the cache of the step before.
+    peaks = " | ".join([f"{peak_bytes(each, device) / 1e6:,.0f} MB" for each in (rivals[0], *rivals[:2])][1:])
+    return f"{baseline / own:.2f}x | {baseline / again:.2f}x | {own * 1e3:,.1f} ms | {peaks}"
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--device", default=default_device())
+    parser.add_argument("--only", default="", help="a word that a case's name must have")
+    arguments = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+
+    print(f"{machine(arguments.device)}; medians of at least {arguments.rounds} alternating rounds\n")
+    print(
+        "| Model | Baseline | Speed | Baseline against itself | Our time | Its peak | Our peak |\n" + "|---" * 7 + "|"
+    )
+    for name, baseline, make in CASES:
+        if arguments.only in name:
+            torch.manual_seed(0)
+            with torch.device(arguments.device):
+                work = make()
+            print(f"| {name} | {baseline} | {measure(work, arguments.rounds, arguments.device)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
