@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import runpy
 import shlex
 import sys
 
@@ -70,7 +71,33 @@ def test_the_contracts_reference_has_every_field(name):
     assert [field.name for field in fields if not re.search(rf"`[^`]*\b{field.name}\b[^`]*`", text)] == []
 
 
+def test_the_chart_has_the_performance_pages_figures():
+    ratios = runpy.run_path(ROOT / "docs/chart.py")["ratios"]()
+    assert re.findall(r">([\d.]+x)</text>", (ROOT / "docs/speed.svg").read_text()) == list(ratios.values()), "make docs"
+
+
+def test_the_table_of_first_choices():
+    text = (ROOT / "docs/backends.md").read_text()
+    for row, card in (
+        ("SM75", "t4"),
+        ("SM80", "a100"),
+        ("SM80", "rtx5090"),
+        ("SM90", "h100"),
+        ("SM10x", "b200"),
+        ("AMD", "mi300x"),
+    ):
+        cells = re.search(rf"^\| {row}.*", text, re.MULTILINE)[0].split("|")[2:5]
+        spec = ar.Spec(
+            num_heads=32, num_kv_heads=8, head_size=128, dtype="fp16" if card == "t4" else "bf16", causal=True
+        )
+        pins = [ar.select(spec.replace(form=form), platform=card).pin for form in ("dense", "varlen", "decode")]
+        assert pins == [cell.split("`")[1] for cell in cells], card
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!https?:)([\w./-]+)[#)]", page.read_text()):
         assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\(([\w./-]*)#([\w-]+)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings], anchor
