@@ -142,6 +142,15 @@ def compile_row(card, size, wide=False):
     return [*dense, *(compile_call(card, usual_spec(card, form, size, wide))[0] for form in forms)]
 
 
+def compile_every_option(card):
+    options = {"window": (99, 0), "softcap": 30.0, "head_size_v": 64}
+    specs = [usual_spec(card, "dense", 72, needs=["mask", "alibi", "sinks", "lse", "grad"], **options)]
+    for form, kv_dtype in (("prefill", "fp8_e5m2"), ("decode", "fp8_e4m3")):
+        needs = ["alibi", "sinks", "lse"]
+        specs.append(usual_spec(card, form, 128, page_size=3, kv_dtype=kv_dtype, needs=needs, **options))
+    return [each for spec in specs for each in compile_call(card, spec)]
+
+
 def _table_row(job):
     card, size = job
     cells = [

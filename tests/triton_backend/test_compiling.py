@@ -1,12 +1,16 @@
 """Every tile of the table, compiled for the cards that use it."""
 
+import os
+import sys
+
 import pytest
 
 import attn_registry as ar
+from sandbox import ROOT, run
 
 pytest.importorskip("triton", reason="Triton has no build for this system")
 
-from cross_compile import CARDS, SIZES, compile_call, compile_row, usual_spec
+from cross_compile import CARDS, SIZES, compile_call, compile_every_option, compile_row, usual_spec
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")]
 
@@ -41,12 +45,16 @@ def test_float32_tiles_fit(card, size):
 
 @pytest.mark.parametrize("card", ["t4", "l40s", "h100", "b200", "mi300x"])
 def test_every_option_compiles(card):
-    options = {"window": (99, 0), "softcap": 30.0, "head_size_v": 64}
-    dense = usual_spec(card, "dense", 72, needs=["mask", "alibi", "sinks", "lse", "grad"], **options)
-    assert_fits(card, compile_call(card, dense), spill_free=False)
-    for form, kv_dtype in (("prefill", "fp8_e5m2"), ("decode", "fp8_e4m3")):
-        paged = usual_spec(card, form, 128, page_size=3, kv_dtype=kv_dtype, needs=["alibi", "sinks", "lse"], **options)
-        assert_fits(card, compile_call(card, paged), spill_free=False)
+    assert_fits(card, compile_every_option(card), spill_free=False)
+
+
+@pytest.mark.parametrize("card", ["a100", "h100", "mi300x"])
+def test_every_option_compiles_with_the_oldest_triton(card):
+    if not (folder := ROOT / ".upstream/oldest_triton").exists():
+        pytest.skip("it has not been fetched: run make upstream")
+    program = f"from cross_compile import *; print(triton.__version__, len(compile_every_option({card!r})))"
+    path = os.pathsep.join(map(str, (folder, ROOT / "tests/triton_backend")))
+    assert run(sys.executable, "-c", program, env=os.environ | {"PYTHONPATH": path}).split() == ["3.6.0", "6"]
 
 
 @pytest.mark.parametrize(

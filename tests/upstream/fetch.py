@@ -87,6 +87,11 @@ def flashinfer(folder):
     pip("install", "--no-compile", "--target", folder, "flashinfer-python==0.7.8", "apache-tvm-ffi==0.1.16")
 
 
+def oldest_triton(folder):
+    """torch pins its Triton, so most users have an older one than these tests do."""
+    pip("install", "--no-compile", "--target", folder, "triton==3.6.0")
+
+
 def fetch(recipe):
     import torch
 
@@ -107,4 +112,4 @@ if __name__ == "__main__":
         print("The upstream packages are built for Linux, so their checks will skip.")
     else:
         with ThreadPoolExecutor(2) as pool:
-            list(pool.map(fetch, (fa2, flashinfer, fa4, fa3)))
+            list(pool.map(fetch, (fa2, flashinfer, fa4, fa3, oldest_triton)))

@@ -48,7 +48,7 @@ def query_gradients(problem: Problem, saved: Saved, grad_q: tl.tensor, S: tl.con
             start, end, inner, gap = blocks_of(span, edge, S.keys)
             if start < end:
                 for at in range(start, end, S.keys):
-                    key = tl.multiple_of(past_gap(at, inner, gap, edge), S.keys) + tl.arange(0, S.keys)
+                    key = tl.multiple_of(past_gap(at, inner, gap, edge), tl.constexpr(S.keys)) + tl.arange(0, S.keys)
                     k, v = load_keys(problem, sequence, loadable(key, span, edge), S)
                     dots, token, head = dot(q, tl.trans(k), None), rows.token[:, None], rows.head[:, None]
                     score, derivative = scores(problem, sequence, dots, token, head, key[None, :], edge, S)
@@ -74,7 +74,7 @@ def key_gradients(problem: Problem, saved: Saved, grad_k: tl.tensor, grad_v: tl.
             start, end, inner, gap = blocks_of(span, edge, S.rows)
             if start < end:
                 for at in range(start, end, S.rows):
-                    rows = rows_from(sequence, tl.multiple_of(past_gap(at, inner, gap, edge), S.rows), S)
+                    rows = rows_from(sequence, tl.multiple_of(past_gap(at, inner, gap, edge), tl.constexpr(S.rows)), S)
                     q = load_queries(problem, sequence, rows, S)
                     grad_out = load_rows(saved.grad_out + rows.place * S.size_v, S.size_v, S.padded_v, 1)
                     lse = tl.load(saved.lse + rows.place, mask=rows.real, other=-float("inf"))

@@ -116,7 +116,8 @@ def _attend_span(
         # Around a loop that may not run, ptxas would otherwise serialise Hopper's matrix instructions.
         if start < end:
             for at in range(start, end, S.keys):
-                key = tl.multiple_of(past_gap(at, inner, gap, edge), S.keys) + tl.arange(0, S.keys)
+                # Before Triton 3.8 a field of S is a plain int, which multiple_of does not take.
+                key = tl.multiple_of(past_gap(at, inner, gap, edge), tl.constexpr(S.keys)) + tl.arange(0, S.keys)
                 k, v = load_keys(problem, sequence, loadable(key, span, edge), S)
                 dots = dot(q, tl.trans(k), None)
                 score, _ = scores(
