@@ -28,7 +28,7 @@ def ratios() -> dict[str, str]:
 
 
 def main() -> None:
-    found, figure = ratios(), Figure(figsize=(7, 3.4), layout="constrained")
+    found, figure = ratios(), Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.add_subplot()
     colours = ["C1" if label.startswith("whole") else "C0" for label in found]
     bars = axes.barh(list(found), [float(each.removesuffix("x")) for each in found.values()], color=colours)
@@ -36,7 +36,7 @@ def main() -> None:
     axes.axvline(1, color="grey", linewidth=1, linestyle=":")
     axes.invert_yaxis()
     axes.margins(x=0.1)
-    axes.set_xlabel("speed against torch's SDPA (or eager, with a soft cap); fp32, 2 CPU cores")
+    axes.set_xlabel("speed against torch's SDPA (or eager, with a soft cap)\nfp32, on 2 CPU cores")
     axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fixed"}):
         figure.savefig(HERE / "speed.svg", metadata={"Date": None})

@@ -7,7 +7,7 @@ import attn_registry as ar
 CARD = ar.load_platform("h100").replace(source="detected", packages={"imaginary-fa2": "2.8", "imaginary-fa3": "3.0"})
 DEVICE = f"cuda SM90: {CARD.device_name}; torch {CARD.torch}; CUDA {CARD.cuda}; cuDNN {CARD.cudnn}"
 SPEC = ar.Spec(num_heads=4, head_size=128, dtype="bfloat16")
-SOFTWARE = {"fa2": {"imaginary-fa2": "2.8"}, "fa3": {"imaginary-fa3": "3.0"}}
+SOFTWARE = {"fa2": {"imaginary-fa2": "2.8"}, "fa3": {"imaginary-fa3": "3.0"}, "torch_sdpa": {"torch": CARD.torch}}
 
 
 def timing(name, value):

@@ -151,6 +151,16 @@ def test_the_newest_run_counts_and_runs_are_never_mixed(choose):
     assert choose(run(fa3=9), run(triton=1)).pin == "fa3"
 
 
+def test_a_servers_check_follows_them_phase_by_phase(tmp_path):
+    decode = SPEC.replace(form="decode", causal=True, num_heads=32, num_kv_heads=8)
+    (tmp_path / "m.json").write_text(text(run(spec=decode, fa3=3, flashinfer=2)))
+    with ar.use(registry=fleet(), measurements=tmp_path / "m.json"):
+        free, pinned = (ar.check_deployment(flags, CARD, env={}) for flags in ("", "--attention-backend fa"))
+    assert (free.resolved["prefill_backend"], free.resolved["decode_backend"]) == ("fa", "flashinfer")
+    assert "fa becomes flashinfer, because of a measurement: 1.50x as fast as fa3" in str(free.changes[0])
+    assert (pinned.resolved["decode_variant"], "measurement" in str(pinned.changes)) == ("fa3", False)
+
+
 NAMES = ["fa3", "fa2", "triton", CUDNN, "torch_sdpa"]
 
 

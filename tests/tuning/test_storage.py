@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -51,6 +52,14 @@ def test_the_users_cache_is_read_unless_a_switch_says_otherwise(cached, tmp_path
     assert pin() == "triton"
     monkeypatch.setenv("ATTN_REGISTRY_MEASUREMENTS", " OFF ")
     assert (pin(), pin(measurements=True)) == ("fa3", "triton")
+
+
+def test_a_layer_that_is_unpickled_elsewhere_does_not_miss_the_cache(cached):
+    tuning(WINS).save(cached)
+    pickled = pickle.dumps(ar.Attention(SPEC))
+    cached.unlink()
+    ar.bind(layer := pickle.loads(pickled), "cpu")
+    assert layer.selection.pin == "torch_sdpa"
 
 
 def test_a_config_file_names_a_file_beside_itself(cached, tmp_path, monkeypatch):

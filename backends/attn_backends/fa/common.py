@@ -4,13 +4,11 @@ from collections.abc import Iterator
 
 from attn_registry import Rejection, Spec
 
+from .._declining import declined
+
 DTYPES = ("float16", "bfloat16")
 PACKED, PAGED = ("dense", "varlen"), ("prefill", "decode")
 SCORING = ("causal", "gqa", "window", "noncausal_window", "softcap", "lse", "deterministic", "cuda_graph")
-
-
-def declined(code: str, what: str, hint: str = "Choose another backend.") -> Rejection:
-    return Rejection(code, f"does not implement {what}", hint)
 
 
 def shared_limits(spec: Spec) -> Iterator[Rejection]:

@@ -18,7 +18,8 @@ from attn_registry import (
     Variant,
 )
 
-from .common import DTYPES, PACKED, PAGED, SCORING, declined, shared_limits
+from .._declining import declined
+from .common import DTYPES, PACKED, PAGED, SCORING, shared_limits
 
 # Its default build has code for SM80, 90, 100 and 120, which also runs on later minor versions.
 _NVIDIA = Hardware("cuda", sm=(80, 86, 87, 89, 90, 100, 103, 120, 121))

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from attn_registry import Capability, Fact, Hardware, Package, Platform, Rank, Rejection, Setup, Spec, Variant
 
-from .common import DTYPES, PACKED, PAGED, SCORING, declined, shared_limits
+from .._declining import declined
+from .common import DTYPES, PACKED, PAGED, SCORING, shared_limits
 
 #: Upstream's own build, and a forward-only repackaging. Each has an interface and a record of its build flags.
 MODULES = {"flash_attn_interface": "flash_attn_config", "fa3_fwd_interface": "fa3_fwd_config"}

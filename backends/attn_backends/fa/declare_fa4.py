@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from attn_registry import Capability, Hardware, Note, Package, Platform, Rank, Rejection, Setup, Variant
 
-from .common import DTYPES, PACKED, PAGED, SCORING, declined, shared_limits
+from .._declining import declined
+from .common import DTYPES, PACKED, PAGED, SCORING, shared_limits
 
 _AMPERE, _HOPPER = Hardware("cuda", sm=(80, 86, 87, 89)), Hardware("cuda", sm=(90,))
 _BLACKWELL, _THOR = Hardware("cuda", sm=(100, 103)), Hardware("cuda", sm=(110,))

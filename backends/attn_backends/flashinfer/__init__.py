@@ -18,6 +18,7 @@ from attn_registry import (
 from attn_registry.rules import Rule, Serves
 
 from .. import _flashinfer_package as package
+from .._declining import declined
 
 _DTYPES = ("float16", "bfloat16")
 _SIZES = (64, 128, 256, 512)
@@ -37,25 +38,21 @@ def _paged(form: str, *features: str) -> Capability:
     )
 
 
-def _declined(code: str, what: str, hint: str = "Choose another backend.") -> Rejection:
-    return Rejection(code, f"does not implement {what}", hint)
-
-
 def _limits(setup: Setup) -> Iterator[Rejection | Note | CallLimit]:
     spec, sizes = setup.spec, (setup.spec.head_size, setup.spec.head_size_v)
     if setup.platform.sm == 75:
         if spec.dtype == "bfloat16":
-            yield _declined("dtype", "bfloat16 on SM75, which has no such type", "Use float16.")
+            yield declined("dtype", "bfloat16 on SM75, which has no such type", "Use float16.")
         if spec.head_size > 256:
-            yield _declined("head_size", f"head size {spec.head_size} on SM75, only up to 256")
+            yield declined("head_size", f"head size {spec.head_size} on SM75, only up to 256")
         yield Note("sm75", "vLLM turns FlashInfer off on SM75 after a report of faults; verify=True checks it here")
     if sizes != (192, 128) and (sizes[0] != sizes[1] or sizes[0] == 192):
-        yield _declined("head_size_v", f"head sizes {sizes}: the only unequal pair is (192, 128), and 192 needs it")
+        yield declined("head_size_v", f"head sizes {sizes}: the only unequal pair is (192, 128), and 192 needs it")
     if "mask" in spec.needs:
         yield CallLimit("mask", "takes only boolean masks that all heads share, of under 2^31 scores", _unfit_mask)
     if "multi_item" in spec.needs:
         for feature in sorted(spec.features & {"window", "cuda_graph"}):
-            yield _declined(feature, f"multi-item scoring together with '{feature}'")
+            yield declined(feature, f"multi-item scoring together with '{feature}'")
         yield CallLimit("item_length", f"takes items of up to {_LONGEST_ITEM:,} tokens", _long_item)
     yield package.first_use(setup.platform)
 

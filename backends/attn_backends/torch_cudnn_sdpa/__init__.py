@@ -19,16 +19,14 @@ from attn_registry import (
     hookimpl,
 )
 
+from .._declining import declined
+
 _NEWEST = "9.99"
 
 
 def _release(version: str | None) -> tuple[int, ...]:
     """Some builds of torch bundle cuDNN without saying which, and an unknown version is no evidence against it."""
     return (*Version(version or _NEWEST).release, 0, 0)[:3]
-
-
-def _declined(code: str, what: str, hint: str = "Choose another backend.") -> Rejection:
-    return Rejection(code, f"does not implement {what}", hint)
 
 
 def _head_sizes(setup: Setup) -> Iterator[Rejection]:
@@ -38,18 +36,18 @@ def _head_sizes(setup: Setup) -> Iterator[Rejection]:
     if max(sizes) <= 128 or (large and sizes == (192, 128) and cudnn >= (9, 11)):
         return
     if not (large and cudnn >= (9, 23) and _release(platform.torch) >= (2, 14)):
-        yield _declined(
+        yield declined(
             "head_size", f"head sizes {sizes} here: above 128 takes SM90 or SM10x, cuDNN 9.23 and torch 2.14"
         )
     elif "grad" in spec.needs and sizes != (256, 256):
-        yield _declined("head_size", f"gradients for head sizes {sizes}: above 128, only (192, 128) and (256, 256)")
+        yield declined("head_size", f"gradients for head sizes {sizes}: above 128, only (192, 128) and (256, 256)")
 
 
 def _limits(setup: Setup) -> Iterator[Rejection | CallLimit]:
     spec, cudnn = setup.spec, _release(setup.platform.cudnn)
     yield from _head_sizes(setup)
     if spec.dropout * 16 % 1:
-        yield _declined("dropout", f"dropout {spec.dropout:g}, only multiples of 1/16")
+        yield declined("dropout", f"dropout {spec.dropout:g}, only multiples of 1/16")
     message = "takes at least 2 queries and 2 keys (one query has given wrong results), in batches up to 65,535"
     yield CallLimit("lengths", f"{message}, outside torch's deterministic mode", _refused)
     if cudnn <= (9, 15, 0) and spec.features & {"grad", "cuda_graph"}:

@@ -23,6 +23,7 @@ from attn_registry import (
 )
 
 from .. import _flashinfer_package as package
+from .._declining import declined
 from .deployment import deployment_rules as deployment_rules
 
 _HOPPER = Hardware("cuda", sm=(90,))
@@ -45,12 +46,8 @@ def _factor(value: object) -> float:
     return float(value)
 
 
-def _declined(code: str, what: str, hint: str = "Choose another backend.") -> Rejection:
-    return Rejection(code, f"does not implement {what}", hint)
-
-
 def _no_skipping(where: str) -> Rejection:
-    return _declined("skip_softmax", f"skip-softmax {where}", "Set that option to 0.")
+    return declined("skip_softmax", f"skip-softmax {where}", "Set that option to 0.")
 
 
 def _limits(setup: Setup) -> Iterator[Note]:
@@ -76,23 +73,23 @@ def _gen_requires(platform: Platform) -> Iterator[Rejection]:
 def _gen_limits(setup: Setup) -> Iterator[Rejection | Note | CallLimit]:
     spec, sizes, skipping = setup.spec, (setup.spec.head_size, setup.spec.head_size_v), skip_softmax(setup)
     if not spec.paged and sizes not in ((128, 128), (256, 256), (192, 128)):
-        yield _declined("head_size", f"head sizes {sizes} without a cache, only (128, 128), (256, 256) and (192, 128)")
+        yield declined("head_size", f"head sizes {sizes} without a cache, only (128, 128), (256, 256) and (192, 128)")
     # Up to 8, a group shares the one tile that upstream's tests cover.
     if spec.group_size > 8:
-        yield _declined("gqa", f"groups of {spec.group_size} heads, only up to 8")
+        yield declined("gqa", f"groups of {spec.group_size} heads, only up to 8")
     if spec.group_size == 1 and (spec.page_size or 0) >= 128:
-        yield _declined("page_size", f"pages of {spec.page_size} without grouped heads", "Use pages of 16, 32 or 64.")
+        yield declined("page_size", f"pages of {spec.page_size} without grouped heads", "Use pages of 16, 32 or 64.")
     elif spec.group_size == 1 and spec.paged and spec.page_size is None:
         yield CallLimit(
             "page_size", "takes pages below 128 without grouped heads", lambda each: (each.page_size or 0) >= 128
         )
     if spec.form == "prefill" and "noncausal_window" in spec.features and None in spec.reach:
-        yield _declined("noncausal_window", "a window with one open side and no causal rule")
+        yield declined("noncausal_window", "a window with one open side and no causal rule")
     if skipping and spec.form == "decode" and spec.kv_dtype and spec.dtype == "bfloat16":
         yield _no_skipping("with a bfloat16 query on an fp8 cache")
     if "lse" in spec.needs:
         if skipping or "sinks" in spec.needs:
-            yield _declined("lse", "the log-sum-exp together with sinks or skip-softmax")
+            yield declined("lse", "the log-sum-exp together with sinks or skip-softmax")
         room: int = (setup.options["workspace_mib"] - 1) << 20
 
         def too_large(extent: Extent) -> bool:
@@ -140,9 +137,9 @@ _GEN = Variant(
 def _xqa_limits(setup: Setup) -> Iterator[Rejection]:
     spec = setup.spec
     if spec.group_size > (most := 32 if spec.head_size <= 256 else 16):
-        yield _declined("gqa", f"groups of {spec.group_size} heads, only up to {most}")
+        yield declined("gqa", f"groups of {spec.group_size} heads, only up to {most}")
     if spec.kv_dtype and spec.head_size not in (64, 128, 256):
-        yield _declined("head_size", f"head size {spec.head_size} with an fp8 cache, only 64, 128 or 256")
+        yield declined("head_size", f"head size {spec.head_size} with an fp8 cache, only 64, 128 or 256")
     if skip_softmax(setup):
         yield _no_skipping("in decode on this card")
 
@@ -178,7 +175,7 @@ def _fmha_limits(setup: Setup) -> Iterator[Rejection | Note]:
     if skip_softmax(setup) and setup.platform.sm != 90:
         yield _no_skipping("on SM12x")
     if spec.kv_dtype and spec.window:
-        yield _declined("window", "a window on an fp8 cache, which has hung")
+        yield declined("window", "a window on an fp8 cache, which has hung")
     if spec.dtype == "float16" and not spec.kv_dtype:
         yield Note("half_sums", "sums float16 products in float16; bfloat16 is summed in float32")
 

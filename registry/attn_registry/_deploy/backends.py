@@ -11,7 +11,7 @@ from .._registry.catalog import Target
 from .._select.parsing import ANY, Chain, chain_text, parse_chain, parse_components
 from .._select.request import capture_request
 from .._select.select import cached_decision
-from .contenders import Contender, contenders
+from .contenders import Contender, contenders, measured_best
 from .flags import PHASES, SKIP_SOFTMAX, flag_of
 from .given import respelt
 from .state import State
@@ -56,10 +56,20 @@ def _in_order(chain: Chain, ranked: Sequence[Contender]) -> list[Contender]:
     return [each for link in chain for each in ranked if answers(each, link)]
 
 
+def _first_able(state: State, phase: str, chain: Chain, ranked: Sequence[Contender]) -> Contender | None:
+    """Measurements choose within one link of the chain, and never in favour of a backend that the server lacks."""
+    for link in chain:
+        if able := [each for each in _in_order((link,), ranked) if each.can_serve]:
+            best, lead = measured_best(state, [each for each in able if each.server_name] or able)
+            old, new = (each.server_name or each.candidate.name for each in (able[0], best))
+            state.notebook.adjust(f"--{phase}-attention-backend", old, new, f"of a measurement: {lead}", explicit=False)
+            return best
+    return None
+
+
 def _choose(state: State, phase: str, key: str, chain: Chain, ranked: Sequence[Contender]) -> Contender | None:
     asked, flag = _in_order(chain, ranked), flag_of(key)
-    winner = next((each for each in asked if each.can_serve), None)
-    if winner is not None:
+    if (winner := _first_able(state, phase, chain, ranked)) is not None:
         typed = state.given.values.get(key)
         if typed is not None and winner.server_name and typed != winner.server_name:
             respelt(state.notebook, flag, repr(str(typed)), repr(winner.server_name))

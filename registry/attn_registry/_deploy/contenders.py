@@ -13,8 +13,10 @@ from .._models.layers import Model
 from .._registry.catalog import Candidate
 from .._select.assess import Assessment, assess
 from .._select.machine import with_software
+from .._select.measured import Evidence, fastest
 from .._select.request import capture_request
 from .._select.requirements import ask
+from .._select.stored import runs_for
 from .state import State
 
 E = TypeVar("E")
@@ -85,6 +87,24 @@ def contenders(state: State, model: Model, phase: str) -> list[Contender]:
         found = _only_those_serving("--enable-mis", found)
     # One that the server lacks comes last, whatever its rank.
     return sorted(found, key=lambda each: (each.server_name is None, -min(one.rank.value for one in each.assessments)))
+
+
+def measured_best(state: State, rivals: Sequence[Contender]) -> tuple[Contender, str]:
+    """Of those that can serve, in declared order. With it, its lead over the first, unless it is the first."""
+    request = capture_request(state.catalog)
+    layers = [
+        Evidence(
+            state.catalog, runs_for(request.measurements, own[0].setup.spec, [state.platform]), own, request.typical
+        )
+        for own in zip(*(each.assessments for each in rivals), strict=True)
+    ]
+
+    def leads(own: Contender, other: Contender) -> list[str]:
+        pairs = zip(layers, own.assessments, other.assessments, strict=True)
+        return [evidence.lead(a, b) for evidence, a, b in pairs if evidence.beats(a, b)]
+
+    best = fastest(rivals, lambda own, other: bool(leads(own, other)) and not leads(other, own))
+    return best, "" if best is rivals[0] else leads(best, rivals[0])[0]
 
 
 def _effects(

@@ -82,6 +82,8 @@ def _read_file(path: Path, notebook: Notebook) -> Given:
     except (AttentionError, ValueError) as error:
         notebook.error("config", "--config", str(error))
         return reader.given
+    if content is None:
+        notebook.warn("empty", "--config", f"The config file {path} holds no flags", "If that is meant, leave it out")
     reader.mapping(content or {})
     if reader.given.values.pop("config", None):
         notebook.error("config", "--config", f"The config file {path} names another", "Merge the two")

@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from .._data.findings import Note
 from .._data.frozen import FrozenMap
@@ -11,6 +11,8 @@ from .._data.measurements import FAILURES, Measurement, Sizes, Timing, duration
 from .._data.text import listed
 from .._registry.catalog import Catalog
 from .assess import Assessment
+
+T = TypeVar("T")
 
 #: A run speaks for sizes up to this many times larger or smaller than its own.
 REACH = 4
@@ -23,6 +25,13 @@ def software_of(catalog: Catalog, assessment: Assessment) -> FrozenMap[str]:
     found = {name: setup.platform.version(name) for name in packages} | catalog.origin(candidate.backend)
     options = {f"option {name}": json.dumps(value, default=repr) for name, value in setup.options.items()}
     return FrozenMap({name: value for name, value in (found | options).items() if value is not None})
+
+
+def fastest(declared: Sequence[T], beats: Callable[[T, T], bool]) -> T:
+    """The first, unless some beat it; and then the same among those. So the winner has beaten the first."""
+    while better := [each for each in declared[1:] if beats(each, declared[0])]:
+        declared = better
+    return declared[0]
 
 
 class Duel(NamedTuple):
@@ -57,12 +66,13 @@ class Evidence:
         } - self._timed
 
     def ordered(self, declared: Sequence[Assessment]) -> Iterator[tuple[Assessment, Assessment | None]]:
-        """Best first, each with the one of higher rank that it overtook. Only a proven lead moves a candidate up."""
+        """Best first, each with the one of higher rank that it overtook."""
+        if not self._timed:
+            yield from ((each, None) for each in declared)
+            return
         waiting = list(declared)
         while waiting:
-            best, rivals = waiting[0], waiting
-            while best.candidate.name in self._timed and (rivals := [e for e in rivals if self.beats(e, best)]):
-                best = rivals[0]
+            best = fastest(waiting, self.beats)
             yield best, None if best is waiting[0] else waiting[0]
             waiting = [each for each in waiting if each is not best]
 

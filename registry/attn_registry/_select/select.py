@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from .._data.findings import Rejection
 from .._data.frozen import FrozenMap
-from .._data.measurements import Measurement, SizesLike, device_key, work_of
+from .._data.measurements import SizesLike
 from .._data.platform import Platform
 from .._data.selection import NO_BACKEND, NoBackendError, Selection, for_component, platform_name
 from .._data.spec import Spec, require_spec
@@ -17,7 +17,7 @@ from .machine import log, with_software
 from .parsing import ComponentsLike, OptionsLike, RequestLike, chain_text, parse_components
 from .request import Request, capture_request
 from .scope import registry_in_force
-from .stored import load
+from .stored import runs_for
 from .walk import Decision, decide
 
 
@@ -65,18 +65,10 @@ def cached_decision(
 
     def afresh() -> Decision:
         known = with_software(catalog, platforms, request.deny)
-        return decide(catalog, spec, known, request, failed, _measurements(spec, known, request))
+        return decide(catalog, spec, known, request, failed, runs_for(request.measurements, spec, known))
 
     decision: Decision = catalog.memo.fetch(("decision", spec, platforms, request, failed), afresh)
     return decision
-
-
-def _measurements(spec: Spec, platforms: tuple[Platform, ...], request: Request) -> list[Measurement]:
-    """A named platform is no real machine, and one device's times say nothing about a mix of devices."""
-    if request.measurements is None or any(each.source == "named" for each in platforms):
-        return []
-    device, *others = {device_key(each) for each in platforms}
-    return [] if others else load(request.measurements).get((device, work_of(spec)), [])
 
 
 def announced(catalog: Catalog, spec: Spec, platform: PlatformLike, request: Request) -> Decision:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .._data.errors import AttentionError, AttentionWarning
 from .._data.files import identity, read_text, write_atomically
-from .._data.measurements import Measurement, work_of
+from .._data.measurements import Measurement, device_key, work_of
+from .._data.platform import Platform
 from .._data.spec import Spec
 from .._data.text import describe_error, fold
 
@@ -34,6 +35,8 @@ class Source(NamedTuple):
 
     path: Path
     identity: tuple[int, ...]
+    #: Only a file that the user named is missed.
+    named: bool
 
 
 def parse_location(value: object, folder: Path | None = None) -> Path | bool | None:
@@ -55,19 +58,24 @@ def path_of(location: Path | bool) -> Path | None:
 
 
 def source_of(location: Path | bool) -> Source | None:
-    """Only a file that the user named is missed."""
-    if (path := path_of(location)) is None:
-        return None
-    source = Source(path, identity(path))
-    return source if source.identity or location is not True else None
+    path = path_of(location)
+    return None if path is None else Source(path, identity(path), named=location is not True)
+
+
+def runs_for(source: Source | None, spec: Spec, platforms: Sequence[Platform]) -> list[Measurement]:
+    """A named platform is no real machine, and one device's times say nothing about a mix of devices."""
+    if source is None or any(each.source == "named" for each in platforms):
+        return []
+    device, *others = {device_key(each) for each in platforms}
+    return [] if others else _load(source).get((device, work_of(spec)), [])
 
 
 @lru_cache(maxsize=8)
-def load(source: Source) -> Index:
+def _load(source: Source) -> Index:
     """A file that cannot be used gives one warning, and no measurements."""
     index: Index = {}
     try:
-        for _, each in _read(source.path):
+        for _, each in _read(source.path) if source.named or identity(source.path) else ():
             index.setdefault((each.device, work_of(each.spec)), []).append(each)
     except AttentionError as error:
         warnings.warn(f"{error} Until then, backends keep their declared ranks.", AttentionWarning, stacklevel=2)

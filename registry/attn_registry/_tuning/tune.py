@@ -89,7 +89,7 @@ def tune(
             timings = race.run(rounds, lambda name, sizes=sizes: tell(f"{name} at {sizes}"))  # type: ignore[misc]
             date = datetime.now(UTC).isoformat(timespec="seconds")
             runs.append(Measurement(device=device_key(platform), spec=spec, sizes=sizes, date=date, timings=timings))
-            # At once, so that an interrupted session keeps what it has.
+            # At once, so that an interruption loses only the run in progress.
             store.add(runs[-1])
     tell("done")
     registry._forget_choices()

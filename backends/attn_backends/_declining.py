@@ -1,0 +1,7 @@
+"""The wording that the vendor backends' limits share."""
+
+from attn_registry import Rejection
+
+
+def declined(code: str, what: str, hint: str = "Choose another backend.") -> Rejection:
+    return Rejection(code, f"does not implement {what}", hint)
