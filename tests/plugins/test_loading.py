@@ -118,7 +118,7 @@ def test_list_shows_the_distribution_and_the_cause_and_json_stays_json(install, 
 
 
 def test_a_plugin_is_rejected_for_a_feature_that_its_contract_lacks():
-    made = registry(backend("old", {"features": ["multi_item"]}, contract=1))
+    made = registry(backend("old", {"features": ["causal", "multi_item"]}, contract=1))
     with pytest.raises(ar.NoBackendError, match="'multi_item', which takes contract 2: it is written for 1") as caught:
         ar.select(spec(form="prefill", needs="multi_item"), "old", platform="cpu", registry=made)
     assert codes(caught.value, "old") == ["contract"]

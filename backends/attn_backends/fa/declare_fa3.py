@@ -29,7 +29,9 @@ def _left_out() -> str | None:
     for interface, config in MODULES.items():
         if (code := _source(interface)) is not None:
             flags = re.findall(r"DISABLE_(\w+)['\"]: *True", _source(config) or "")
-            return " ".join(flags + ([] if "return_attn_probs=" in code else ["LSE"]))
+            # As a parameter: old builds have the word in their docstrings too.
+            has_lse = re.search(r"return_attn_probs(: bool)? ?= ?False", code)
+            return " ".join(flags + ([] if has_lse else ["LSE"]))
     return None
 
 
