@@ -42,7 +42,8 @@ def forward(model: nn.Module, lengths: list[int]) -> Work:
 def decode(dtype: torch.dtype, padded: bool) -> Work:
     """One step. The cache is random, and is put back afterwards."""
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="sdpa")
+    with torch.device("cpu"):  # Loading straight onto a GPU would take another package.
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="sdpa")
     cache, tokens = transformers.DynamicCache(config=model.config), torch.randint(3, 1000, (8, 1))
     for layer in range(model.config.num_hidden_layers):
         cache.update(*torch.randn(2, 8, 3, 2047, 64, dtype=dtype), layer)
