@@ -1,11 +1,12 @@
 """`enable` on tiny random Diffusers models, against what they give on their own."""
 
 import copy
+import functools
 
 import diffusers
 import pytest
 import torch
-from diffusers.models.attention_processor import AttnProcessor
+from diffusers.models.attention_processor import Attention, AttnProcessor, AttnProcessor2_0
 from transformers import CLIPTextConfig, CLIPTextModel
 
 import attn_registry as ar
@@ -136,6 +137,52 @@ def test_outputs_and_gradients_are_unchanged_and_every_layer_comes_to_us(build, 
     # Our CPU path calls the kernel itself, so the public function would be a layer that went past us.
     assert "aten::scaled_dot_product_attention" not in {each.key for each in profile.key_averages()}
     assert [sorted(vars(each)) for each in model.modules()] == before
+
+
+def watch_modes(model):
+    """How many torch function modes are in force at each projection of a query."""
+    depths = []
+    for module in model.modules():
+        if isinstance(module, Attention):
+            module.to_q.register_forward_hook(lambda *_: depths.append(torch._C._len_torch_function_stack()))
+    return depths
+
+
+@pytest.mark.parametrize("build", [unet, sd3])
+@torch.no_grad()
+def test_stock_processors_need_no_mode_and_give_what_the_mode_gives(build):
+    model, inputs = build()
+    subclassed = copy.deepcopy(model)
+    for module in subclassed.modules():
+        if isinstance(module, Attention):
+            module.__class__ = type("Own", (Attention,), {"forward": lambda *a, **k: Attention.forward(*a, **k)})
+    depths, outputs = [watch_modes(each) for each in (model, subclassed)], []
+    for each in (model, subclassed):
+        with ar.enable(each, "seven", registry=registry(backend("seven", {"features": ["mask"]}))):
+            outputs.append(each(**inputs)[0])
+    assert [set(each) for each in depths] == [{0}, {1}]
+    assert torch.equal(*outputs)
+    assert not torch.allclose(outputs[0], model(**inputs)[0])
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Attention, "forward"), (AttnProcessor2_0, "__call__")])
+@torch.no_grad()
+def test_a_patch_of_diffusers_code_is_not_skipped(owner, name, monkeypatch):
+    model, inputs = unet()
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, functools.wraps(original)(lambda *a, **k: 2 * original(*a, **k)))
+    expected = model(**inputs)[0]
+    with ar.enable(model):
+        torch.testing.assert_close(model(**inputs)[0], expected)
+
+
+@torch.no_grad()
+def test_diffusers_still_sifts_the_arguments_that_are_not_its_processors():
+    model, inputs = unet()
+    expected, depths = model(**inputs)[0], watch_modes(model)
+    with ar.enable(model):
+        torch.testing.assert_close(model(**inputs, cross_attention_kwargs={"other": 1})[0], expected)
+    assert set(depths) == {1}
 
 
 @torch.no_grad()

@@ -1,7 +1,8 @@
 """Installs the registry in one Diffusers model.
 
 Older models call torch's SDPA themselves, and newer ones reach it through Diffusers' dispatcher, whose backends
-cannot be added to. So each attention module runs under a mode that takes over that one function.
+cannot be added to. So each attention module runs under a mode that takes over that one function, unless
+`diffusers_stock` has a cheaper way.
 """
 
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from .._data.errors import AttentionError
 from .._data.spec import Spec
 from .._data.text import listed
 from ..toolkit import Call
+from .diffusers_stock import stock_forward
 from .parts import Installation, SiteFor, UnreachableError, names_used_by, place_of
 from .site import Kind, Site
 from .structure import Structure
@@ -86,9 +88,13 @@ def _forward(module: nn.Module, site: Site, own: Callable[..., Any], /, *argumen
     processor = getattr(module, "processor", None)
     if getattr(processor, "_parallel_config", None) is not None:
         raise AttentionError(f"{_PARALLEL}. Disable the handle first.")
-    with _Routed(site) as mode:
-        result = own(*arguments, **options)
-    if not torch.compiler.is_compiling() and not mode.called:
+    mode, compiling = _Routed(site), torch.compiler.is_compiling()
+    if not compiling and (stock := stock_forward(own, processor, options, mode.attend)):
+        result = stock(*arguments, **options)
+    else:
+        with mode:
+            result = own(*arguments, **options)
+    if not compiling and not mode.called:
         raise AttentionError(
             f"{type(processor or module).__name__} did not call torch's scaled_dot_product_attention, so the enabled "
             "backend did not run. Disable the handle before changing a model's processors or their backend."
@@ -109,10 +115,13 @@ class _Routed(TorchFunctionMode):
             return function(*args, **kwargs or {})
         if torch.compiler.is_compiling():
             return _sdpa(self.site, *args, **kwargs or {})
+        return self.attend(*args, **kwargs or {})
+
+    def attend(self, *arguments: Any, **options: Any) -> Tensor:
         self.called = True
         # A backend may call SDPA itself, and the module around this one may be routed too.
         with torch._C.DisableTorchFunction():
-            return _sdpa(self.site, *args, **kwargs or {})
+            return _sdpa(self.site, *arguments, **options)
 
 
 def _sdpa(
