@@ -1,6 +1,7 @@
 """What the registry itself costs: a call on tiny inputs, a whole command, and many backends or specs."""
 
 import argparse
+import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -50,9 +51,10 @@ def commands(rounds: int) -> None:
             for name in ("list", "explain", "check")
         },
     }
-    rivals = [
-        partial(subprocess.run, [sys.executable, *each], check=True, capture_output=True) for each in lines.values()
-    ]
+    # pip gave torch its bytecode. An editable install gets its own in the warm-up round, unless this forbids it.
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    run = partial(subprocess.run, env=environment, check=True, capture_output=True)
+    rivals = [partial(run, [sys.executable, *each]) for each in lines.values()]
     seconds = medians(rivals, rounds, "cpu")
     print("\n| A whole process | Time | Share of `import torch` |\n|---|---|---|")
     for name, own in zip(lines, seconds, strict=True):

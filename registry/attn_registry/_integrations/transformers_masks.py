@@ -57,31 +57,32 @@ def dense(mask: Any) -> Any:
 
 def make_mask(**given: Any) -> Tensor | None:
     """Takes the keywords of `sdpa_mask`. A compiled graph gets that function's mask as it is."""
-    structure = None if torch.compiler.is_compiling() or torch._C._get_tracing_state() else _recognise(given)
-    if structure is None:
+    if "q_length" not in given or torch.compiler.is_compiling() or torch._C._get_tracing_state():
         return _sdpa_mask(given)
-    q_len, kv_len = structure.q_len, structure.kv_len
+    q_len, kv_len = given["q_length"], given["kv_length"]
+    large = q_len > 1 and q_len * kv_len >= _LAZY_SCORES
     # A static cache's masks may be handed to a compiled graph, which takes only plain tensors.
-    if structure.written is None and q_len > 1 and q_len * kv_len >= _LAZY_SCORES:
-        plain = structure.sequences is None and structure.window is None and structure.key_mask is None
-        if (
-            plain
-            and (
-                given.get("allow_is_causal_skip", True)
-                if structure.causal
-                else given.get("allow_is_bidirectional_skip")
-            )
-            and q_len == kv_len
-        ):
-            return None
-        build = functools.partial(_full_mask, given)
-        return LazyMask((given["batch_size"], 1, q_len, kv_len), given.get("device", "cpu"), build, structure)
+    if large and (structure := _recognise(given)) is not None and structure.written is None:
+        return _lazy_mask(given, structure)
+    # Most small calls need no mask, and then recognising one would be time lost.
+    if (mask := _sdpa_mask(given)) is None or (structure := _recognise(given)) is None:
+        return mask
     # Tensors made under inference_mode do not count their changes.
     with torch.inference_mode(False):
-        if (mask := _sdpa_mask(given)) is not None:
-            mask = mask.contiguous()
-            mask._attn_registry_structure = structure, mask._version  # type: ignore[attr-defined]
+        mask = mask.clone(memory_format=torch.contiguous_format) if mask.is_inference() else mask.contiguous()
+    mask._attn_registry_structure = structure, mask._version  # type: ignore[attr-defined]
     return mask
+
+
+def _lazy_mask(given: dict[str, Any], structure: Structure) -> LazyMask | None:
+    """None where `sdpa_mask` would give none either."""
+    q_len, kv_len = structure.q_len, structure.kv_len
+    plain = structure.sequences is None and structure.window is None and structure.key_mask is None
+    may_skip = given.get("allow_is_causal_skip", True) if structure.causal else given.get("allow_is_bidirectional_skip")
+    if plain and may_skip and q_len == kv_len:
+        return None
+    build = functools.partial(_full_mask, given)
+    return LazyMask((given["batch_size"], 1, q_len, kv_len), given.get("device", "cpu"), build, structure)
 
 
 def _sdpa_mask(given: dict[str, Any]) -> Tensor | None:
@@ -97,7 +98,7 @@ def _full_mask(given: dict[str, Any]) -> Tensor:
 
 def _recognise(given: dict[str, Any]) -> Structure | None:
     found = _rules(given.get("mask_function", masking_utils.causal_mask_function))
-    if found is None or "q_length" not in given or ("remapped" in found and "sequences" not in found):
+    if found is None or ("remapped" in found and "sequences" not in found):
         return None
     q_len, kv_len, keep = given["q_length"], given["kv_length"], given.get("attention_mask")
     q_offset, kv_offset = given.get("q_offset", 0), given.get("kv_offset", 0)
