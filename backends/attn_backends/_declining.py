@@ -1,4 +1,4 @@
-"""The wording that the vendor backends' limits share."""
+"""The wording that the built-in backends' limits share."""
 
 from attn_registry import Rejection
 

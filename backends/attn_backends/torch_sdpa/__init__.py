@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from attn_registry import Backend, Capability, Package, Rank, Rejection, Setup, hookimpl
 from attn_registry.rules import GraphOff, Rule, ServerName
 
+from .._declining import declined
+
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
 _FP8 = ("fp8_e4m3", "fp8_e5m2")
 _SCORING = (
@@ -17,13 +19,13 @@ _TRAINING = ("grad", "lse_grad", "bias_grad", "dropout")
 def _limits(setup: Setup) -> Iterator[Rejection]:
     spec = setup.spec
     if setup.platform.kind == "mps" and spec.dtype == "float64":
-        yield Rejection("dtype", "does not implement float64 on mps, which has no such type", "Use float32.")
+        yield declined("dtype", "float64 on mps, which has no such type", "Use float32.")
     if setup.platform.kind == "mps" and spec.kv_dtype:
-        message = f"does not implement an {spec.kv_dtype} cache on mps, which has no such type"
-        yield Rejection("kv_dtype", message, f"Store the cache as {spec.dtype}.")
+        what = f"an {spec.kv_dtype} cache on mps, which has no such type"
+        yield declined("kv_dtype", what, f"Store the cache as {spec.dtype}.")
     if spec.dropout and "cuda_graph" in spec.needs:
-        message = "does not implement dropout in a CUDA graph: every replay would drop the same weights"
-        yield Rejection("cuda_graph", message, "Set dropout to 0, or do not capture this layer.")
+        what = "dropout in a CUDA graph: every replay would drop the same weights"
+        yield declined("cuda_graph", what, "Set dropout to 0, or do not capture this layer.")
 
 
 @hookimpl

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from attn_registry import Backend, Capability, Fact, Hardware, Package, Platform, Rank, Rejection, Setup, hookimpl
 from attn_registry.rules import Phase, Refuse, Rule
 
+from .._declining import declined
+
 _AMD = Hardware("rocm", archs=("gfx90a", "gfx942", "gfx950"))
 _DTYPES = ("float16", "bfloat16", "float32")
 _HEAD_SIZES = range(1, 257)
@@ -51,10 +53,11 @@ def _limits(setup: Setup) -> Iterator[Rejection]:
         )
         yield Rejection("shared_memory", message, "Use float16, or another backend.")
     if spec.dtype == "bfloat16" and platform.facts["triton_interpreter"]:
-        message = "does not implement bfloat16 in Triton's interpreter, which multiplies it wrongly"
-        yield Rejection("dtype", message, "Use float16 or float32.")
+        yield declined(
+            "dtype", "bfloat16 in Triton's interpreter, which multiplies it wrongly", "Use float16 or float32."
+        )
     elif spec.dtype == "bfloat16" and platform.sm == 75:
-        yield Rejection("dtype", "does not implement bfloat16 on SM75, which has no such type", "Use float16.")
+        yield declined("dtype", "bfloat16 on SM75, which has no such type", "Use float16.")
 
 
 def _rank(setup: Setup) -> Rank | None:
