@@ -68,7 +68,7 @@ def _first_able(state: State, phase: str, chain: Chain, ranked: Sequence[Contend
 
 
 def _choose(state: State, phase: str, key: str, chain: Chain, ranked: Sequence[Contender]) -> Contender | None:
-    asked, flag = _in_order(chain, ranked), flag_of(key)
+    flag = flag_of(key)
     if (winner := _first_able(state, phase, chain, ranked)) is not None:
         typed = state.given.values.get(key)
         if typed is not None and winner.server_name and typed != winner.server_name:
@@ -77,6 +77,7 @@ def _choose(state: State, phase: str, key: str, chain: Chain, ranked: Sequence[C
             _report_passed_default(state, phase, ranked, winner)
         return winner
 
+    asked = _in_order(chain, ranked)
     other = next((each for each in _in_order((ANY,), ranked) if each.can_serve), None)
     if other is not None and (reasons := [effect.why for each in asked for effect in each.says(GiveWay)]):
         state.notebook.adjust(

@@ -61,11 +61,15 @@ def make_mask(**given: Any) -> Tensor | None:
         return _sdpa_mask(given)
     q_len, kv_len = given["q_length"], given["kv_length"]
     large = q_len > 1 and q_len * kv_len >= _LAZY_SCORES
+    structure = _recognise(given) if large else None
     # A static cache's masks may be handed to a compiled graph, which takes only plain tensors.
-    if large and (structure := _recognise(given)) is not None and structure.written is None:
+    if structure is not None and structure.written is None:
         return _lazy_mask(given, structure)
+    mask = _sdpa_mask(given)
     # Most small calls need no mask, and then recognising one would be time lost.
-    if (mask := _sdpa_mask(given)) is None or (structure := _recognise(given)) is None:
+    if mask is not None and not large:
+        structure = _recognise(given)
+    if mask is None or structure is None:
         return mask
     # Tensors made under inference_mode do not count their changes.
     with torch.inference_mode(False):

@@ -75,6 +75,7 @@ def _load(source: Source) -> Index:
     """A file that cannot be used gives one warning, and no measurements."""
     index: Index = {}
     try:
+        # Looked for again: an unpickled source remembers a file that this machine may lack.
         for _, each in _read(source.path) if source.named or identity(source.path) else ():
             index.setdefault((each.device, work_of(each.spec)), []).append(each)
     except AttentionError as error:
