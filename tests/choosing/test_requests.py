@@ -182,3 +182,10 @@ def test_a_cached_decision_does_not_outlive_a_registration(backends):
     backends.unregister("better")
     assert select().backend == "best"
     assert "best" not in ar.AttentionBackendEnum.__members__
+
+
+def test_the_cache_of_choices_is_bounded():
+    made = registry(backend("only"))
+    for heads in range(1, 5000):
+        ar.select(spec(num_heads=heads), platform="cpu", registry=made)
+    assert len(made._catalog().memo) == 4096

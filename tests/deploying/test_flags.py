@@ -243,13 +243,13 @@ def test_the_command_line_shows_users_text_as_text(capsys):
     assert "after --" in capsys.readouterr().err
 
 
-# The two that name files have tests of their own.
 def test_an_empty_config_file_gets_a_warning(tmp_path):
     (tmp_path / "server.yaml").touch()
     result = check(["--config", str(tmp_path / "server.yaml")])
     assert (result.ok, "holds no flags" in said(result.warnings)) == (True, True)
 
 
+# The two that name files have tests of their own.
 NAMES = [flag.name for flag in FLAGS if flag.key not in ("model_path", "config")]
 JUNK = st.text(max_size=6) | st.sampled_from(["-1", "0", "1e9", "9" * 5000, "[", "{}", "null", "--", "fa/auto", "a=b"])
 GOOD = {
