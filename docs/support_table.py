@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import attn_registry as ar
-from attn_registry._data.spec import FEATURES
+from attn_registry._data.options import FEATURES
 from attn_registry._data.text import sizes_text
 from attn_registry._select.requirements import hardware_text
 

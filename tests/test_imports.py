@@ -23,6 +23,8 @@ LAYERS = [
     "_isolation",
     "toolkit",
     "reference",
+    "_batch",
+    "_checking",
     "_run",
     "_integrations",
     "parallel",

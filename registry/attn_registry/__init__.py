@@ -11,6 +11,7 @@ from ._data.deny import Deny
 from ._data.errors import AttentionError, AttentionWarning, PluginError, UnknownBackendError
 from ._data.findings import CallLimit, Extent, Note, Rejection
 from ._data.measurements import Sizes
+from ._data.pattern import Pattern
 from ._data.platform import Platform
 from ._data.selection import NoBackendError, Selection
 from ._data.spec import Spec
@@ -36,8 +37,8 @@ _ON_FIRST_USE = {
     "Tuning": "._tuning.report",
     "Attention": "._run.module",
     "bind": "._run.module",
-    "Plan": "._run.plan",
-    "GraphPlan": "._run.graph_plan",
+    "Plan": "._run.planning.plan",
+    "GraphPlan": "._run.planning.graph_plan",
     "attention": "._run.one_off",
     "varlen_attention": "._run.one_off",
     "paged_attention": "._run.one_off",
@@ -56,11 +57,11 @@ if _TYPE_CHECKING:
     from ._deploy.report import Deployment
     from ._integrations.enable import enable, register_transformers
     from ._models.workload import model_specs
-    from ._run.graph_plan import GraphPlan
     from ._run.merge import merge_attention
     from ._run.module import Attention, bind
     from ._run.one_off import attention, paged_attention, varlen_attention
-    from ._run.plan import Plan
+    from ._run.planning.graph_plan import GraphPlan
+    from ._run.planning.plan import Plan
     from ._run.short_form import get_attn_backend
     from ._tuning.report import Tuning
     from ._tuning.tune import tune
@@ -103,6 +104,7 @@ __all__ = [
     "Note",
     "Option",
     "Package",
+    "Pattern",
     "Plan",
     "Platform",
     "PluginError",

@@ -54,10 +54,10 @@ def attention(
     # A sink is one more key, whose value is zero.
     sink = torch.full((heads,), -math.inf, dtype=torch.float64) if sinks is None else _exact(sinks)
     scores = torch.cat([scores, sink[:, None, None].expand(batch, heads, q_len, 1)], dim=-1)
-    blind = (scores == -math.inf).all(-1, keepdim=True)
-    scores = scores.masked_fill(blind, 0)
-    weights = scores.softmax(-1).masked_fill(blind, 0)[..., :-1]
-    lse = scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
+    empty = (scores == -math.inf).all(-1, keepdim=True)
+    scores = scores.masked_fill(empty, 0)
+    weights = scores.softmax(-1).masked_fill(empty, 0)[..., :-1]
+    lse = scores.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
     return torch.einsum("bhij,bjhd->bihd", weights, v[:, :, kv_head]), lse.transpose(1, 2)
 
 

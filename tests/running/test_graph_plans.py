@@ -6,8 +6,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import attn_registry as ar
 from attn_registry import reference
-from attn_registry._run import dispatch
-from attn_registry._run import plan as plan_module
+from attn_registry._run.calling import dispatch
+from attn_registry._run.planning import plan as plan_module
 from imaginary import Compressed, Constant, backend, registry, small
 from problems import assert_matches
 
@@ -35,7 +35,7 @@ def test_update_keeps_every_address_and_a_recorded_call_sees_the_new_step():
     layer = capturable()
     plan = layer.graph_plan(3, 600)
     layer(Q, K, V, plan)
-    kernel = layer._binding().routes[0].kernel
+    kernel = layer._bound().chosen.kernel
     recorded, addresses = kernel.last_call, [each.data_ptr() for each in vars(plan.indices).values()]
     for step in STEPS:
         plan.update(**step)
@@ -45,8 +45,9 @@ def test_update_keeps_every_address_and_a_recorded_call_sees_the_new_step():
 
 
 @pytest.mark.parametrize("options", [{}, {"window": (300, 0), "softcap": 4.0}])
-def test_torch_sdpa_decodes_with_one_fixed_list_of_operators(options):
+def test_torch_sdpa_decodes_with_one_fixed_list_of_operators(options, monkeypatch):
     layer = ar.Attention(small(form="decode", page_size=4, needs="cuda_graph", **options), "torch_sdpa", "cpu")
+    monkeypatch.setattr(layer._bound().chosen.kernel, "captures", True)
     plan = layer.graph_plan(3, 600)
     # The trace fails on any read of a tensor's value, and freezes whatever the host knew at the time.
     replay = make_fx(lambda q, k, v: layer(q, k, v, plan))(Q, K, V)

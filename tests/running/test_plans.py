@@ -21,7 +21,7 @@ def test_layers_of_one_spec_share_a_plan_and_several_plans_can_be_live():
     for plan, step in [(layers[0].plan(**step), step) for step in steps]:
         for layer in layers:
             assert_matches(layer(Q, K, V, plan), reference.paged_attention(Q, K, V, **step), Q.dtype)
-    assert layers[1]._binding().routes[0].kernel.plans == 2
+    assert layers[1]._bound().chosen.kernel.plans == 2
 
 
 def test_a_plan_from_another_spec_or_backend_is_an_error():

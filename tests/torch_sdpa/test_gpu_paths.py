@@ -108,9 +108,11 @@ def calls(monkeypatch):
 @pytest.fixture
 def gpu_blocks(monkeypatch):
     """Plans that pad as a GPU's do, with whole blocks of padding."""
-    block_shape, locate = paged._block_shape, paged._locate
+    block_shape, locate = paged._block_shape, paged.PagedPlan._locate
     monkeypatch.setattr(paged, "_block_shape", lambda keys, on_cpu: block_shape(keys, False))
-    monkeypatch.setattr(paged, "_locate", lambda batch, ids, *rest: locate(batch, ids.as_subclass(AsCuda), *rest))
+    monkeypatch.setattr(
+        paged.PagedPlan, "_locate", lambda plan, ids, shape: locate(plan, ids.as_subclass(AsCuda), shape)
+    )
 
 
 def run(form, disguise, seeds):

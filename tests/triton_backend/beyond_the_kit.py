@@ -50,7 +50,7 @@ def test_hidden_blocks_are_skipped():
 @pytest.mark.parametrize("window", [None, (1000, 0)])
 def test_decode_over_many_splits_with_a_group_of_two_tiles(window):
     attn = layer(form="decode", num_heads=35, num_kv_heads=1, page_size=7, window=window, needs=["sinks", "lse"])
-    attn._binding().routes[0].kernel._processors = 64
+    attn._bound().chosen.kernel._processors = 64
     check_call(attn, [1, 1, 1], [2500, 0, 130])
 
 
@@ -60,7 +60,7 @@ def test_every_finite_fp8_value_is_read_exactly(dtype, native):
     v = torch.arange(256, dtype=torch.uint8).view(dtype)
     v = v.float().nan_to_num(0, 0, 0).to(DEVICE, dtype).view(1, 1, 1, 256)
     attn = layer(form="decode", num_heads=1, num_kv_heads=1, head_size=256, kv_dtype=dtype)
-    launcher = attn._binding().routes[0].kernel._launcher
+    launcher = attn._bound().chosen.kernel._launcher
     if native and DEVICE == "cpu":
         launcher._static = launcher._static._replace(e4m3_bytes=False)
     out = attn(torch.zeros(1, 1, 256, device=DEVICE), v, v, attn.plan(page_table=[[0]], kv_lens=[1]))

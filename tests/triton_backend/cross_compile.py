@@ -20,8 +20,8 @@ from triton.backends.compiler import GPUTarget
 
 import attn_registry as ar
 from attn_backends.triton.adapter import build
-from attn_registry._run.dtypes import TORCH_DTYPES
 from attn_registry.toolkit import Batch, Call, Indices
+from attn_registry.toolkit._dtypes import TORCH_DTYPES
 
 CARDS = ["t4", "a100", "a10", "l40s", "h100", "b200", "rtx5090", "mi300x"]
 SIZES = [64, 128, 256]

@@ -16,8 +16,9 @@ import pytest
 import torch
 
 import attn_registry as ar
-from attn_registry._data.spec import DTYPES, FEATURES, FORMS, FP8_DTYPES
-from attn_registry._run import binder
+from attn_registry._data.options import FEATURES
+from attn_registry._data.values import DTYPES, FORMS, FP8_DTYPES
+from attn_registry._run.binding import layer as shared
 from attn_registry._select.assess import assess
 from attn_registry._select.request import Request
 from attn_registry.testing import BackendReport, check_call
@@ -33,7 +34,7 @@ class OnCpu(ar.Platform):
 def set_up(card, package):
     global platform, fake
     platform = OnCpu(**ar.load_platform(card).to_dict())
-    binder.device_platform = lambda _: platform
+    shared.device_platform = lambda _: platform
     os.environ["FAKE_SM"] = str(platform.sm or 80)
     site.addsitedir(str(HERE.parents[1] / ".upstream" / package))
     torch.set_num_threads(1)

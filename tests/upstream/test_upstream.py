@@ -91,7 +91,7 @@ def test_what_we_decline_upstream_refuses_or_gets_wrong(name, card):
         ("flashinfer", "a100", "flashinfer.kernels", "self._idle.pop()", "self._idle[-1]"),
         ("flashinfer", "a100", "flashinfer.indices", "(lengths - 1) % size + 1", "lengths % size"),
         ("trtllm_gen", "b200", "trtllm_mha.kernels", '"causal": spec.causal, ', ""),
-        ("xqa", "h100", "trtllm_mha.kernels", "sighted.queries(q).contiguous()", "sighted.queries(q)"),
+        ("xqa", "h100", "trtllm_mha.kernels", "filtered.queries(q).contiguous()", "filtered.queries(q)"),
         ("cudnn", "h100", "torch_cudnn_sdpa.kernel", " and q.shape[2] == k.shape[2]", ""),
     ],
 )
@@ -129,7 +129,7 @@ def test_fa2_avoids_the_calls_that_it_gets_wrong():
         check_call(attn, [20], [7])
 
         later = platform.replace(packages={"flash-attn": "2.8.4"})
-        binder.device_platform = lambda _: later
+        shared.device_platform = lambda _: later
         from flash_attn import flash_attn_interface
         attn = layer("fa2", form="decode", page_size=256, needs=["cuda_graph", "lse"])
         check_call(attn, [1, 1, 1], [300, 0, 4])

@@ -13,6 +13,7 @@ def attention_backends() -> Iterator[Backend]:
     yield Backend(
         name="fa",
         aliases=("flash_attn", "flash_attention"),
+        contract=3,
         summary="FlashAttention 2, 3 and 4",
         variants=(declare_fa2.VARIANT, declare_fa3.VARIANT, declare_fa4.VARIANT),
     )

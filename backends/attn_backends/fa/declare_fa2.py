@@ -74,6 +74,8 @@ def _limits(setup: Setup) -> Iterator[Rejection | CallLimit]:
         def misplaced(extent: Extent) -> bool:
             # It rewrites a right side that covers all keys to their number, which is too little for such rows.
             rewritten = right is None or right >= max(extent.kv_lens, default=0)
+            if extent.bounds_only:
+                return rewritten and max(extent.q_lens, default=0) > 1
             return rewritten and any(
                 q_len > kv_len > 0 for q_len, kv_len in zip(extent.q_lens, extent.kv_lens, strict=True)
             )

@@ -35,6 +35,7 @@ def _paged(form: str, *features: str) -> Capability:
         head_sizes=_SIZES,
         kv_dtypes=("fp8_e4m3", "fp8_e5m2"),
         needs_zeroed=True,
+        needs_host_lengths=True,
     )
 
 
@@ -90,7 +91,7 @@ def attention_backends() -> Iterator[Backend]:
         name="flashinfer",
         aliases=("flashinfer_fa2",),
         summary="FlashInfer; fp8 caches, any page size, multi-item scoring",
-        contract=2,
+        contract=3,
         hardware=(
             Hardware("cuda", sm=(75, 80, 86, 87, 89, 90, 100, 103, 110)),
             Hardware("cuda", sm=(120,), cuda=">=12.8"),
@@ -103,7 +104,13 @@ def attention_backends() -> Iterator[Backend]:
             Capability(
                 forms="dense", dtypes=_DTYPES, head_sizes=(*_SIZES, 192), features=(*_SCORING, "head_size_v", "mask")
             ),
-            Capability(forms="varlen", dtypes=_DTYPES, head_sizes=(*_SIZES, 192), features=(*_SCORING, "head_size_v")),
+            Capability(
+                forms="varlen",
+                dtypes=_DTYPES,
+                head_sizes=(*_SIZES, 192),
+                features=(*_SCORING, "head_size_v"),
+                needs_host_lengths=True,
+            ),
             _paged("prefill", "multi_item"),
             _paged("decode", "noncausal_window"),
         ),

@@ -1,4 +1,4 @@
-"""A batch in FlashInfer's own terms. All of it is computed on the host, so that planning never waits for the device."""
+"""A batch in FlashInfer's own terms. Lengths come from the host, so that planning never waits for the device."""
 
 from typing import Any
 
@@ -11,10 +11,14 @@ from attn_registry.toolkit import Batch
 
 def compressed_table(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
     """The offsets of each request's pages, the pages in use, and how full each last page is. No request is empty."""
-    lengths, table, size = batch.host.kv_lens, batch.host.page_table, batch.page_size or 1
+    lengths, table, size = batch.host.kv_lens, batch.device.page_table, batch.page_size or 1
     counts = (lengths + size - 1) // size
-    used = torch.arange(table.shape[1], device="cpu") < counts[:, None]
-    return pad(counts.cumsum(0), (1, 0)).int(), table[used], (lengths - 1) % size + 1
+    offsets = pad(counts.cumsum(0), (1, 0)).int()
+    # The pages are gathered where the table lies. With their number given, that needs no answer from the device.
+    total, starts = int(offsets[-1]), offsets.to(table.device, non_blocking=True)
+    request = torch.repeat_interleave(starts.diff(), output_size=total)
+    column = torch.arange(total, device=table.device) - starts[request]
+    return offsets, table[request, column], (lengths - 1) % size + 1
 
 
 def item_positions(batch: Batch, device: torch.device) -> dict[str, Any]:

@@ -15,9 +15,9 @@ from attn_registry import Setup
 from attn_registry.toolkit import (
     Batch,
     Call,
+    EmptyRowFilter,
     Kernel,
     Result,
-    Sighted,
     Workspace,
     aligned,
     check_cache_strides,
@@ -37,7 +37,7 @@ _FP8 = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 @dataclass
 class Planned:
     wrapper: Any
-    sighted: Sighted
+    filtered: EmptyRowFilter
 
 
 class _Wrapped(Kernel):
@@ -66,17 +66,17 @@ class _Wrapped(Kernel):
     def plan_wrapper(self, wrapper: Any, batch: Batch, **changes: Any) -> None: ...
 
     def plan(self, batch: Batch) -> Planned | None:
-        return self.planned(Sighted(self.spec, batch)) if batch.max_q_len and batch.max_kv_len else None
+        return self.planned(EmptyRowFilter(self.spec, batch)) if batch.max_q_len and batch.max_kv_len else None
 
-    def planned(self, sighted: Sighted, **changes: Any) -> Planned:
+    def planned(self, filtered: EmptyRowFilter, **changes: Any) -> Planned:
         # Buffers made under inference_mode could not be planned into outside it.
         with torch.inference_mode(False), torch.device("cpu"):
-            if sighted.batch.fixed:
-                state = Planned(self.new_wrapper(sighted.batch), sighted)
+            if filtered.batch.fixed:
+                state = Planned(self.new_wrapper(filtered.batch), filtered)
             else:
-                state = Planned(self._idle_wrapper(), sighted)
+                state = Planned(self._idle_wrapper(), filtered)
                 weakref.finalize(state, self._idle.append, state.wrapper)
-            self.plan_wrapper(state.wrapper, sighted.batch, **changes)
+            self.plan_wrapper(state.wrapper, filtered.batch, **changes)
         return state
 
     def _idle_wrapper(self) -> Any:
@@ -86,12 +86,12 @@ class _Wrapped(Kernel):
             return self.new_wrapper(None)
 
     def update(self, state: Planned, batch: Batch) -> None:
-        state.sighted.update(batch)
-        self.plan_wrapper(state.wrapper, state.sighted.batch)
+        state.filtered.update(batch)
+        self.plan_wrapper(state.wrapper, state.filtered.batch)
 
     def attend(self, call: Call, state: Planned, q: Tensor, *keys: Any) -> Result:
         """Sinks go in afterwards, through the LSE: upstream's kernel for them takes no soft cap and no mask."""
-        q, rows = aligned(state.sighted.queries(q)), sum(state.sighted.batch.q_lens)
+        q, rows = aligned(state.filtered.queries(q)), sum(state.filtered.batch.q_lens)
         out = q.new_empty((*q.shape[:2], self.spec.head_size_v))
         with_lse = call.return_lse or call.sinks is not None
         lse = q.new_empty(q.shape[:2], dtype=torch.float32) if with_lse else None
@@ -103,7 +103,7 @@ class _Wrapped(Kernel):
             )
         if call.v_scale != 1:
             out *= call.v_scale
-        return state.sighted.restored(out, None if lse is None else lse.mul_(math.log(2)))
+        return state.filtered.restored(out, None if lse is None else lse.mul_(math.log(2)))
 
     def run(self, call: Call) -> Result:
         out, lse = self.without_sinks(call)
@@ -137,15 +137,15 @@ class Dense(Varlen):
             # A mask replaces the causal rule there, so the rule and the window go into it.
             visible = call.mask[:, 0] & visible_keys(self.spec.reach, q_len, kv_len, self.device)
             visible = visible.expand(size, q_len, kv_len)
-            sighted = Sighted(
+            filtered = EmptyRowFilter(
                 self.spec.replace(causal=False, window=None), dense_batch(size, q_len, kv_len, self.device)
             )
-            state = self.planned(sighted, custom_mask=visible.flatten(), causal=False, window_left=-1)
+            state = self.planned(filtered, custom_mask=visible.flatten(), causal=False, window_left=-1)
             out, lse = self.attend(call, state, q, aligned(k), aligned(v))
-            blind = ~visible.any(-1).view(-1, 1)
+            empty = ~visible.any(-1).view(-1, 1)
             out, lse = (
-                out.masked_fill_(blind[..., None], 0),
-                None if lse is None else lse.masked_fill_(blind, -torch.inf),
+                out.masked_fill_(empty[..., None], 0),
+                None if lse is None else lse.masked_fill_(empty, -torch.inf),
             )
         return out.unflatten(0, (size, q_len)), None if lse is None else lse.unflatten(0, (size, q_len))
 
@@ -154,14 +154,17 @@ class Dense(Varlen):
         last = self._last
         if last is None or last[0] != shape:
             size, q_len, kv_len = shape
-            last = self._last = shape, self.planned(Sighted(self.spec, dense_batch(size, q_len, kv_len, self.device)))
+            last = self._last = (
+                shape,
+                self.planned(EmptyRowFilter(self.spec, dense_batch(size, q_len, kv_len, self.device))),
+            )
         return last[1]
 
 
 class _Paged(_Wrapped):
     def graph_buffers(self, fixed: Batch) -> list[Tensor]:
         """For `compressed_table`'s three results."""
-        size, width = fixed.host.page_table.shape
+        size, width = fixed.device.page_table.shape
         return [torch.zeros(length, dtype=torch.int32, device=self.device) for length in (size + 1, size * width, size)]
 
     def without_sinks(self, call: Call) -> Result:

@@ -36,13 +36,13 @@ class Cudnn(Kernel):
         q, k, v = (aligned(each).transpose(1, 2) for each in (call.q, call.k, call.v))
         # The op's own causal rule is aligned top-left, which agrees with ours only on a square.
         flag = self.spec.causal and call.mask is None and q.shape[2] == k.shape[2]
-        bias, blind = (None, None) if flag else self._bias(call)
+        bias, empty = (None, None) if flag else self._bias(call)
         out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
             q, k, v, bias, call.return_lse or call.needs_grad, call.dropout, flag, False, scale=self.spec.softmax_scale
         )
         lse = lse.reshape(q.shape[:3]).detach() if call.return_lse else None
-        if blind is not None:
-            out, lse = out.masked_fill(blind, 0), None if lse is None else lse.masked_fill(blind[..., 0], -torch.inf)
+        if empty is not None:
+            out, lse = out.masked_fill(empty, 0), None if lse is None else lse.masked_fill(empty[..., 0], -torch.inf)
         return out.transpose(1, 2), None if lse is None else lse.transpose(1, 2)
 
     def _bias(self, call: Call) -> tuple[Tensor | None, Tensor | None]:
@@ -57,7 +57,7 @@ class Cudnn(Kernel):
             bias = torch.where(mask == -torch.inf, mask, mask.float().clamp(min=torch.finfo(q.dtype).min)).to(q.dtype)
         if self.spec.causal:
             bias = torch.where(visible_keys((None, 0), q_len, kv_len, q.device), bias, -torch.inf)
-        blind = bias.amax(-1, keepdim=True) == -torch.inf
+        empty = bias.amax(-1, keepdim=True) == -torch.inf
         # Rows start on 16-byte boundaries. Those without keys run unmasked, and are overwritten afterwards.
         padded = q.new_zeros((*bias.shape[:2], q_len, -(-kv_len // 8) * 8))
-        return padded[..., :kv_len].copy_(bias).masked_fill_(blind, 0), blind
+        return padded[..., :kv_len].copy_(bias).masked_fill_(empty, 0), empty

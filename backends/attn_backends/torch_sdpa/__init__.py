@@ -16,6 +16,17 @@ _SCORING = (
 _TRAINING = ("grad", "lse_grad", "bias_grad", "dropout")
 
 
+def _paged(form: str, feature: str, hardware: tuple[str, ...] = (), *, needs_host_lengths: bool) -> Capability:
+    return Capability(
+        forms=form,
+        dtypes=_DTYPES,
+        features=(*_SCORING, feature),
+        kv_dtypes=_FP8,
+        hardware=hardware,
+        needs_host_lengths=needs_host_lengths,
+    )
+
+
 def _limits(setup: Setup) -> Iterator[Rejection]:
     spec = setup.spec
     if setup.platform.kind == "mps" and spec.dtype == "float64":
@@ -33,16 +44,18 @@ def attention_backends() -> Iterator[Backend]:
     yield Backend(
         name="torch_sdpa",
         aliases=("sdpa", "torch_native"),
-        contract=2,
+        contract=3,
         summary="torch's own kernels, in tiles; every form and option",
         hardware=("cpu", "cuda", "rocm", "mps"),
         packages=(Package("torch", checked="2.13.0", versions=">=2.10", module="torch"),),
         capabilities=(
             Capability(forms="dense", dtypes=_DTYPES, features=(*_SCORING, *_TRAINING, "mask", "cuda_graph")),
             # Varlen and prefill loop over the host's lengths, so they cannot be captured.
-            Capability(forms="varlen", dtypes=_DTYPES, features=(*_SCORING, *_TRAINING)),
-            Capability(forms="prefill", dtypes=_DTYPES, features=(*_SCORING, "multi_item"), kv_dtypes=_FP8),
-            Capability(forms="decode", dtypes=_DTYPES, features=(*_SCORING, "cuda_graph"), kv_dtypes=_FP8),
+            Capability(forms="varlen", dtypes=_DTYPES, features=(*_SCORING, *_TRAINING), needs_host_lengths=True),
+            _paged("prefill", "multi_item", needs_host_lengths=True),
+            # Without lengths, decode reads as many keys as the bound says, which only a GPU can afford.
+            _paged("decode", "cuda_graph", ("cpu",), needs_host_lengths=True),
+            _paged("decode", "cuda_graph", ("cuda", "rocm", "mps"), needs_host_lengths=False),
         ),
         limits=_limits,
         rank=Rank(10, "the portable fallback"),

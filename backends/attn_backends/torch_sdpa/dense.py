@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from attn_registry import Pattern
 from attn_registry.toolkit import Result, merge_stacked, with_sinks, without_keys
 
 from .fused import Fused, pick_fused, usable_view
@@ -33,15 +34,14 @@ def attend(
 ) -> Result:
     """Takes and returns (batch, length, heads, size). The LSE of float64 inputs stays float64."""
     q_len, kv_len = q.shape[1], k.shape[1]
-    # Under bottom-right alignment, only the first queries can have no key in reach.
-    blind = q_len if not kv_len else 0 if rules.right is None else max(0, q_len - kv_len - rules.right)
-    if blind == q_len:
+    empty = rules.pattern.rows_without_keys(q_len, kv_len)
+    if empty == q_len:
         return without_keys(q, k, v, sinks)
-    if blind:
-        mask = mask[:, :, blind:] if mask is not None and mask.shape[2] > 1 else mask
+    if empty:
+        mask = mask[:, :, empty:] if mask is not None and mask.shape[2] > 1 else mask
         parts = (
-            without_keys(q[:, :blind], k, v, sinks),
-            attend(q[:, blind:], k, v, rules, mask, sinks, slopes),
+            without_keys(q[:, :empty], k, v, sinks),
+            attend(q[:, empty:], k, v, rules, mask, sinks, slopes),
         )
         return joined(parts, 1, rules.want_lse)
 
@@ -61,7 +61,7 @@ def joined(parts: Sequence[Result], dim: int, want_lse: bool) -> Result:
 def solve(inputs: Inputs, rules: Rules) -> Result:
     """Every query must have a key within its reach."""
     q_len, kv_len = inputs.q.shape[2], inputs.k.shape[2]
-    if rules.left is not None and (skipped := kv_len - q_len - rules.left) > 0:
+    if skipped := rules.pattern.first_key(kv_len - q_len):
         q, k, v, mask, slopes = inputs
         mask = mask[..., skipped:] if mask is not None and mask.shape[3] > 1 else mask
         inputs, kv_len = Inputs(q, k[:, :, skipped:], v[:, :, skipped:], mask, slopes), kv_len - skipped
@@ -96,7 +96,7 @@ def _around(inputs: Inputs, rules: Rules, regular: Regular, middle: Result) -> R
     parts = [middle]
     if regular.start:
         # These queries sit `right` places before the last of their keys, and the window moves to match.
-        end, moved = regular.start + shift + right, rules._replace(left=regular.left + right, right=0)
+        end, moved = regular.start + shift + right, rules._replace(pattern=Pattern(regular.left + right, 0))
         parts.insert(0, attend(q[:, : regular.start], k[:, :end], v[:, :end], moved))
     if regular.stop < q.shape[1]:
         parts.append(attend(q[:, regular.stop :], k, v, rules))
@@ -108,7 +108,8 @@ def _tile_rows(inputs: Inputs, rules: Rules, fused: Fused | None) -> int:
     if not inputs.q.is_cpu:
         return _GPU_ROWS
     # A tile computes about its own height in hidden keys, so a narrow window wants short tiles.
-    narrow = rules.left is not None and rules.right is not None and rules.left + rules.right < 1024
+    left, right = rules.pattern.left, rules.pattern.right
+    narrow = left is not None and right is not None and left + right < 1024
     return 64 if narrow else 128 if fused is None else 256
 
 

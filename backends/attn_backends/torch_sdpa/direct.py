@@ -1,5 +1,7 @@
 """The commonest CPU calls, straight to the kernel. In decode, choosing a path would cost as much as attending."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch import _scaled_dot_product_flash_attention_for_cpu as flash
@@ -10,11 +12,11 @@ from attn_registry.toolkit import Call, Shortcut
 
 from .dense import streams
 
-_BEYOND_SDPA = {"window", "softcap", "alibi", "sinks", "lse", "dropout", "head_size_v", "nonpositive_scale"}
+_HANDLED = {"causal", "gqa", "mask", "grad", "bias_grad", "deterministic", "cuda_graph"}
 
 
 def suits_direct(spec: Spec) -> bool:
-    return spec.features.isdisjoint(_BEYOND_SDPA)
+    return spec.features <= _HANDLED
 
 
 def direct_way(spec: Spec, call: Call) -> Shortcut | None:
@@ -43,8 +45,10 @@ def direct_way(spec: Spec, call: Call) -> Shortcut | None:
     if mask is not None or (q_len != kv_len and (causal or heads != kv_heads)):
         return None
 
+    # Parsing arguments that only repeat their defaults would be a fiftieth of a small call.
+    kernel = partial(flash, is_causal=causal, scale=scale) if causal or scale is not None else flash
+
     def several_queries(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out, _ = flash(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), 0.0, causal, scale=scale)
-        return out.transpose(1, 2)
+        return kernel(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))[0].transpose(1, 2)
 
     return several_queries

@@ -18,10 +18,10 @@ def attend_explicitly(inputs: Inputs, rules: Rules, position: int, generator: to
         weights = scores.softmax(-1) if recording else torch.softmax(scores, -1, out=scores)
     else:
         peak = scores.detach().amax(-1, keepdim=True)
-        blind = peak == -torch.inf
-        weights = scores.sub_(peak.masked_fill_(blind, 0)).exp_()
-        total = weights.sum(-1, keepdim=True).masked_fill(blind, 1)
-        lse = (total.log() + peak).masked_fill(blind, -torch.inf).squeeze(-1)
+        empty = peak == -torch.inf
+        weights = scores.sub_(peak.masked_fill_(empty, 0)).exp_()
+        total = weights.sum(-1, keepdim=True).masked_fill(empty, 1)
+        lse = (total.log() + peak).masked_fill(empty, -torch.inf).squeeze(-1)
     if rules.dropout:
         kept = torch.empty_like(weights).bernoulli_(1 - rules.dropout, generator=generator)
         weights = weights * kept.div_(1 - rules.dropout)
@@ -52,10 +52,9 @@ def _scores(inputs: Inputs, rules: Rules, position: int, recording: bool) -> Ten
         scores.add_(mask)
 
     # Only the keys at the tile's two edges are hidden from some of its queries.
-    left_end = 0 if rules.left is None else position + q_len - 1 - rules.left
-    right_start = kv_len if rules.right is None else position + rules.right + 1
+    left_end, right_start = rules.pattern.first_key(position + q_len - 1), rules.pattern.end_key(position, kv_len)
     for start, end in ((0, min(left_end, kv_len)), (max(right_start, 0), kv_len)):
         if start < end:
-            visible = visible_keys((rules.left, rules.right), q_len, end - start, q.device, position - start)
+            visible = visible_keys(rules.pattern.without_first(start), q_len, end - start, q.device, position - start)
             scores[..., start:end].masked_fill_(~visible, -torch.inf)
     return scores

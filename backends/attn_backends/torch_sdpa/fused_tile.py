@@ -13,13 +13,12 @@ _FOLD_UP_TO_QUERIES = 16
 
 
 def band(rules: Rules, q_len: int, kv_len: int, position: int) -> str:
-    """What the reach hides in a tile: "nothing", the "triangle" of torch's causal flag, or "other"."""
-    left = rules.left is not None and position + q_len - 1 - rules.left > 0
-    right = rules.right is not None and position + rules.right < kv_len - 1
-    if not left and not right:
+    """What the pattern hides in a tile: "nothing", the "triangle" of torch's causal flag, or "other"."""
+    left, end = rules.pattern.first_key(position + q_len - 1) > 0, rules.pattern.end_key(position, kv_len)
+    if not left and end == kv_len:
         return "nothing"
     # torch's ops disagree on how the flag aligns, except on a square.
-    return "triangle" if not left and q_len == kv_len and position + (rules.right or 0) == 0 else "other"
+    return "triangle" if not left and q_len == kv_len and end == 1 else "other"
 
 
 class FusedTiles:
@@ -37,12 +36,12 @@ class FusedTiles:
         causal = hidden == "triangle" and mask is None
         bias = None if hidden == "nothing" or causal else self._band(q, k.shape[2], position)
 
-        blind = None
+        empty = None
         if mask is not None:
             bias = _with_mask(bias, mask, q, self._fused.lenient)
             if rules.want_lse or not self._fused.lenient:
-                blind = bias.amax(-1, keepdim=True) == -torch.inf
-                bias = bias.masked_fill(blind, 0)
+                empty = bias.amax(-1, keepdim=True) == -torch.inf
+                bias = bias.masked_fill(empty, 0)
 
         folded = group > 1 and q_len <= _FOLD_UP_TO_QUERIES and not causal
         if folded:
@@ -54,15 +53,15 @@ class FusedTiles:
         if folded:
             out = out.reshape(batch, heads, q_len, -1)
         lse = lse.reshape(batch, heads, q_len) if rules.want_lse and lse is not None else None
-        if blind is None:
+        if empty is None:
             return out, lse
-        return out.masked_fill(blind, 0), None if lse is None else lse.masked_fill(blind[..., 0], -torch.inf)
+        return out.masked_fill(empty, 0), None if lse is None else lse.masked_fill(empty[..., 0], -torch.inf)
 
     def _band(self, q: Tensor, kv_len: int, position: int) -> Tensor:
         key = (q.shape[2], kv_len, position)
         if self._last_band is None or self._last_band[0] != key:
             self._last_band = None
-            visible = visible_keys((self._rules.left, self._rules.right), q.shape[2], kv_len, q.device, position)
+            visible = visible_keys(self._rules.pattern, q.shape[2], kv_len, q.device, position)
             self._last_band = key, torch.where(visible, q.new_zeros(()), -torch.inf)[None, None]
         return self._last_band[1]
 

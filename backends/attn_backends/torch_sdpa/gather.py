@@ -15,13 +15,13 @@ def gather_pages(cache: Tensor, pages: Tensor, tokens: slice, dtype: torch.dtype
     return _bytes(cache)[pages].flatten(0, 1)[tokens].view(cache.dtype).to(dtype)
 
 
-def gather_blocks(cache: Tensor, slots: Tensor, chunk: int, dtype: torch.dtype, name: str) -> Iterator[Tensor]:
-    """`chunk` rows of `slots` at a time, as (blocks, heads, block size, size). Each overwrites the last."""
+def gather_blocks(cache: Tensor, slots: Tensor, at_once: int, dtype: torch.dtype, name: str) -> Iterator[Tensor]:
+    """`at_once` rows of `slots` at a time, as (blocks, heads, block size, size). Each overwrites the last."""
     source, page_size, token = _bytes(cache), cache.shape[1], cache.shape[2:]
     flat = source.flatten(0, 1) if source.is_contiguous() else None
-    most = min(chunk, len(slots)) * slots.shape[1]
+    most = min(at_once, len(slots)) * slots.shape[1]
     buffer = _reused(name, (most, *token), source.dtype) if flat is not None and flat.is_cpu else None
-    for part in slots.split(chunk):
+    for part in slots.split(at_once):
         if flat is None:
             keys = source[part // page_size, part % page_size]
         else:

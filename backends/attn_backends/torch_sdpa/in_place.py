@@ -25,17 +25,17 @@ def suits(call: Call, slots: Tensor) -> bool:
     return plain and large and fits and q.shape[1] <= _LARGEST_GROUP * k.shape[2] and not call.needs_grad
 
 
-def pattern_of(slots: Tensor, heads: int, kv_heads: int) -> tuple[Tensor, Tensor]:
+def sparse_indices(slots: Tensor, heads: int, kv_heads: int) -> tuple[Tensor, Tensor]:
     """For each run and query head, where its entries start, and its rows of a cache seen as (rows, head size)."""
     kv_head = torch.arange(heads, dtype=torch.int32, device="cpu") // (heads // kv_heads)
     rows = (slots.view(-1, 1, _RUN).int() * kv_heads + kv_head[:, None]).view(-1)
     return torch.arange(0, len(rows) + 1, _RUN, dtype=torch.int32, device="cpu"), rows
 
 
-def attend_in_place(call: Call, q: Tensor, pattern: tuple[Tensor, Tensor], bias: Tensor, rules: Rules) -> Result:
+def attend_in_place(call: Call, q: Tensor, indices: tuple[Tensor, Tensor], bias: Tensor, rules: Rules) -> Result:
     """`q` is (requests, heads, size). Each request has the same number of keys, of which `bias` hides some."""
     _first_sparse_tensor()
-    (starts, rows), (requests, heads, size) = pattern, q.shape
+    (starts, rows), (requests, heads, size) = indices, q.shape
     keys, values = call.k.view(-1, size), call.v.view(-1, call.v.shape[3])
     bias = bias.view(requests, -1, 1, _RUN)
     queries = (q * (rules.scale / (rules.softcap or 1)))[:, None].expand(-1, bias.shape[1], -1, -1).reshape(-1, size)

@@ -9,7 +9,7 @@ from attn_registry.toolkit import Batch, Call, Kernel, Result, Shortcut, without
 
 from .dense import attend, joined
 from .direct import direct_way, suits_direct
-from .paged import Group, attend_group, attend_request, in_group, plan_groups, refresh_group
+from .paged import PagedPlan, attend_group, attend_request, in_group
 from .problem import Rules
 
 
@@ -19,7 +19,7 @@ class _Base(Kernel):
         spec = setup.spec
         self._plain = Rules(
             spec.softmax_scale,
-            *spec.reach,
+            spec.pattern,
             spec.softcap,
             "deterministic" in spec.needs,
             ragged=spec.form != "dense",
@@ -74,21 +74,28 @@ class Varlen(_Base):
 class Paged(_Base):
     """Prefill and decode alike, since a prefill batch may hold decoding requests."""
 
-    def plan(self, batch: Batch) -> list[Group]:
-        return plan_groups(batch, self._plain.left, getattr(torch, self.spec.dtype))
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        #: On a CPU nothing is captured, so a graph plan need not pay for its bound.
+        self.captures = self.device.type != "cpu"
 
-    def update(self, state: list[Group], batch: Batch) -> None:
-        for group in state:
-            refresh_group(group, batch, self._plain.left)
+    def plan(self, batch: Batch) -> PagedPlan:
+        by_bound = (batch.fixed and self.captures) or not batch.has_host_lengths
+        plan = PagedPlan(batch, self.spec.pattern, getattr(torch, self.spec.dtype), by_bound)
+        plan.groups()
+        return plan
+
+    def update(self, state: PagedPlan, batch: Batch) -> None:
+        state.update(batch)
 
     def run(self, call: Call) -> Result:
         batch, rules = call.batch, self.rules(call)
         assert batch is not None
         out, lse = without_keys(call.q, call.k, call.v, call.sinks)
         parts: list[tuple[torch.Tensor | slice, Result]] = [
-            (group.rows, attend_group(call, group, rules)) for group in call.state
+            (group.rows, attend_group(call, group, rules)) for group in call.state.groups()
         ]
-        for request, end in enumerate(itertools.accumulate(batch.q_lens)):
+        for request, end in enumerate(() if call.state.by_bound else itertools.accumulate(batch.q_lens)):
             if batch.q_lens[request] and batch.kv_lens[request] and not in_group(batch, request):
                 rows = slice(end - batch.q_lens[request], end)
                 parts.append((rows, attend_request(call, batch, request, rows, rules)))

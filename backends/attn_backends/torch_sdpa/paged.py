@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attn_registry import AttentionError, Pattern
 from attn_registry.toolkit import Batch, Call, Result, merge_stacked, with_sinks
 
 from . import in_place
@@ -33,8 +34,10 @@ class Group(NamedTuple):
     bias: Tensor
     #: The blocks that are all padding, where there can be any. They run unmasked, and are then discarded.
     empty: Tensor | None
+    #: The lowest and highest page id, where they have yet to be checked.
+    page_range: tuple[int, int] | None
     #: For reading the cache in place. The first layer that does so makes it.
-    patterns: list[tuple[Tensor, Tensor]]
+    sparse_indices: list[tuple[Tensor, Tensor]]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -42,26 +45,79 @@ class Group(NamedTuple):
         return len(self.slots) // len(self.requests), self.slots.shape[1]
 
 
-def plan_groups(batch: Batch, left: int | None, dtype: torch.dtype) -> list[Group]:
-    device = batch.device.kv_lens.device
-    by_shape: dict[tuple[int, int], list[int]] = {}
-    for request, kv_len in enumerate(batch.kv_lens):
-        keys = batch.max_kv_len if batch.fixed else kv_len
-        if keys and in_group(batch, request):
-            keys = keys if left is None else min(keys, left + 1)
-            by_shape.setdefault(_block_shape(keys, device.type == "cpu"), []).append(request)
-    return [_locate(batch, _on(device, requests), shape, left, dtype) for shape, requests in by_shape.items()]
+class PagedPlan:
+    """A step's requests with one query, in groups. The first call that needs them locates their keys."""
+
+    def __init__(self, batch: Batch, pattern: Pattern, dtype: torch.dtype, by_bound: bool) -> None:
+        """With `by_bound`, all requests have one query, and nothing but `max_kv_len` is used of their lengths."""
+        self.by_bound = by_bound
+        self._batch, self._pattern, self._dtype = batch, pattern, dtype
+        self._groups: list[Group] | None = None
+
+    def groups(self) -> list[Group]:
+        if self._groups is None:
+            self._groups = [self._locate(requests, shape) for shape, requests in self._by_shape().items()]
+        return self._groups
+
+    def update(self, batch: Batch) -> None:
+        self._batch = batch
+        if not self.by_bound:
+            self._groups = None
+        for group in self._groups or ():
+            for old, new in zip(group, self._locate(group.requests, group.shape), strict=True):
+                if isinstance(old, Tensor) and isinstance(new, Tensor) and old is not new:
+                    old.copy_(new)
+
+    def _by_shape(self) -> dict[tuple[int, int], Tensor]:
+        batch, device = self._batch, self._batch.device.kv_lens.device
+        on_cpu = device.type == "cpu"
+        if self.by_bound:
+            shape = _block_shape(self._pattern.most_keys(batch.max_kv_len), on_cpu)
+            return {shape: torch.arange(batch.size, device=device)} if batch.size and batch.max_kv_len else {}
+        by_shape: dict[tuple[int, int], list[int]] = {}
+        for request, kv_len in enumerate(batch.kv_lens):
+            if kv_len and in_group(batch, request):
+                keys = kv_len - self._pattern.first_key(kv_len - 1)
+                by_shape.setdefault(_block_shape(keys, on_cpu), []).append(request)
+        return {shape: _on(device, requests) for shape, requests in by_shape.items()}
+
+    def _locate(self, requests: Tensor, shape: tuple[int, int]) -> Group:
+        (blocks, size), page_size, indices = shape, self._batch.page_size or 1, self._batch.device
+        lengths = indices.kv_lens[requests].long()[:, None]
+        first = self._pattern.first_key(lengths - 1)
+        tokens = lengths - blocks * size + torch.arange(blocks * size, device=lengths.device)
+        padding, tokens = (tokens < first).view(-1, 1, 1, size), torch.maximum(tokens, first)
+        pages = indices.page_table[requests[:, None], tokens // page_size].long()
+        if self.by_bound:
+            # An empty request's row of the table may hold anything.
+            pages.masked_fill_(lengths == 0, 0)
+        empty = padding[..., -1:]
+        return Group(
+            requests=requests,
+            rows=indices.cu_seqlens_q[requests].long(),
+            slots=(pages * page_size + tokens % page_size).view(-1, size),
+            bias=torch.zeros_like(padding, dtype=self._dtype).masked_fill_(padding & ~empty, -torch.inf),
+            empty=empty.reshape(-1, blocks, 1).clone() if self.by_bound or not requests.is_cpu else None,
+            page_range=_page_range(pages) if self._batch.device_plan and not self.by_bound else None,
+            sparse_indices=[],
+        )
 
 
 def in_group(batch: Batch, request: int) -> bool:
     return batch.q_lens[request] == 1 and not (batch.delimiters and batch.delimiters[request])
 
 
-def refresh_group(group: Group, batch: Batch, left: int | None) -> None:
-    fresh = _locate(batch, group.requests, group.shape, left, group.bias.dtype)
-    for old, new in zip(group, fresh, strict=True):
-        if isinstance(old, Tensor) and isinstance(new, Tensor) and old is not new:
-            old.copy_(new)
+def _page_range(pages: Tensor) -> tuple[int, int] | None:
+    """Nobody has checked a device plan's page ids. On a CPU a wrong one would be a stray read, and looking is free."""
+    return (int(pages.min()), int(pages.max())) if pages.is_cpu else None
+
+
+def _check_page_range(found: tuple[int, int] | None, cache: Tensor) -> None:
+    for page in (page for page in found or () if not 0 <= page < len(cache)):
+        raise AttentionError(
+            f"A request reads page {page} of page_table, but the cache has pages 0 to {len(cache) - 1}. "
+            "To see which entry that is, plan without max_q_len and max_kv_len."
+        )
 
 
 def _on(device: torch.device, values: Sequence[int]) -> Tensor:
@@ -76,34 +132,19 @@ def _block_shape(keys: int, on_cpu: bool) -> tuple[int, int]:
     return -(-keys // KEY_BLOCK) if on_cpu else padded // KEY_BLOCK, KEY_BLOCK
 
 
-def _locate(batch: Batch, requests: Tensor, shape: tuple[int, int], left: int | None, dtype: torch.dtype) -> Group:
-    (blocks, size), page_size, indices = shape, batch.page_size or 1, batch.device
-    lengths = indices.kv_lens[requests].long()[:, None]
-    first = torch.zeros_like(lengths) if left is None else (lengths - 1 - left).clamp(min=0)
-    tokens = lengths - blocks * size + torch.arange(blocks * size, device=lengths.device)
-    padding, tokens = (tokens < first).view(-1, 1, 1, size), torch.maximum(tokens, first)
-    pages = indices.page_table[requests].gather(1, tokens // page_size).long()
-    empty = padding[..., -1:]
-    return Group(
-        requests=requests,
-        rows=indices.cu_seqlens_q[requests].long(),
-        slots=(pages * page_size + tokens % page_size).view(-1, size),
-        bias=torch.zeros_like(padding, dtype=dtype).masked_fill_(padding & ~empty, -torch.inf),
-        empty=empty.reshape(-1, blocks, 1).clone() if batch.fixed or not requests.is_cpu else None,
-        patterns=[],
-    )
-
-
 def attend_group(call: Call, group: Group, rules: Rules) -> Result:
     """The result for `group.rows` of q."""
+    _check_page_range(group.page_range, call.k)
     if group.empty is None and in_place.suits(call, group.slots):
-        if not group.patterns:
-            group.patterns.append(in_place.pattern_of(group.slots, call.q.shape[1], call.k.shape[2]))
-        out, lse = in_place.attend_in_place(call, call.q[group.rows], group.patterns[0], group.bias, rules)
+        if not group.sparse_indices:
+            group.sparse_indices.append(in_place.sparse_indices(group.slots, call.q.shape[1], call.k.shape[2]))
+        out, lse = in_place.attend_in_place(call, call.q[group.rows], group.sparse_indices[0], group.bias, rules)
         return (out, lse) if call.sinks is None or lse is None else with_sinks(out, lse, call.sinks)
     blocks, size = group.shape
     want_lse = rules.want_lse or blocks > 1 or call.sinks is not None
-    out, lse = joined(list(_chunks(call, group, rules._replace(left=None, right=None, want_lse=want_lse))), 0, want_lse)
+    out, lse = joined(
+        list(_gathered_blocks(call, group, rules._replace(pattern=Pattern(), want_lse=want_lse))), 0, want_lse
+    )
     out = out.reshape(len(group.rows), blocks, call.q.shape[1], -1)
     if group.empty is not None:
         out = out.masked_fill(group.empty[..., None], 0)
@@ -121,19 +162,19 @@ def attend_group(call: Call, group: Group, rules: Rules) -> Result:
     return (out, lse) if call.sinks is None else with_sinks(out, lse, call.sinks)
 
 
-def _chunks(call: Call, group: Group, rules: Rules) -> Iterator[Result]:
+def _gathered_blocks(call: Call, group: Group, rules: Rules) -> Iterator[Result]:
     """The loop is kept bare: each gather evicts the interpreter's own data from the CPU's cache."""
     (blocks, size), (_, _, kv_heads, head_size), dtype = group.shape, call.k.shape, call.q.dtype
     block_bytes = size * kv_heads * head_size * dtype.itemsize
-    chunk = max(1, (_CPU_BYTES if call.q.is_cpu else _GPU_BYTES) // block_bytes)
+    at_once = max(1, (_CPU_BYTES if call.q.is_cpu else _GPU_BYTES) // block_bytes)
     # A KV head's group of query heads goes along the length axis.
     queries = call.q[group.rows].contiguous().view(-1, 1, kv_heads, call.q.shape[1] // kv_heads, head_size)
     queries = queries.expand(-1, blocks, -1, -1, -1).contiguous().flatten(0, 1)
     keys, values = (
-        gather_blocks(cache, group.slots, chunk, dtype, name) for name, cache in (("k", call.k), ("v", call.v))
+        gather_blocks(cache, group.slots, at_once, dtype, name) for name, cache in (("k", call.k), ("v", call.v))
     )
     fused = None
-    for q, k, v, bias in zip(queries.split(chunk), keys, values, group.bias.split(chunk), strict=True):
+    for q, k, v, bias in zip(queries.split(at_once), keys, values, group.bias.split(at_once), strict=True):
         fused = fused or pick_fused(Inputs(q, k, v, bias, call.alibi_slopes), rules, biased=True)
         if fused is not None:
             yield fused.run(q, k, v, bias, False, rules)
@@ -144,8 +185,11 @@ def _chunks(call: Call, group: Group, rules: Rules) -> Iterator[Result]:
 def attend_request(call: Call, batch: Batch, request: int, rows: slice, rules: Rules) -> Result:
     """One request with several queries, or with items."""
     size, kv_len = call.k.shape[1], batch.kv_lens[request]
-    first = 0 if rules.left is None else max(0, kv_len - batch.q_lens[request] - rules.left)
+    first = rules.pattern.first_key(kv_len - batch.q_lens[request])
+    rules = rules._replace(pattern=rules.pattern.without_first(first))
     pages = batch.device.page_table[request, first // size : -(-kv_len // size)]
+    if batch.device_plan:
+        _check_page_range(_page_range(pages), call.k)
     tokens = slice(first % size, first % size + kv_len - first)
     k, v = (gather_pages(cache, pages, tokens, call.q.dtype) for cache in (call.k, call.v))
     q, delimiters = call.q[None, rows], batch.delimiters[request] if batch.delimiters else ()

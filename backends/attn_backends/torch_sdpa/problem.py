@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attn_registry import Pattern
+
 
 class Rules(NamedTuple):
     scale: float
-    #: How far a query sees to its left and right. None is unbounded.
-    left: int | None
-    right: int | None
+    pattern: Pattern
     softcap: float | None
     deterministic: bool
     dropout: float = 0.0
@@ -66,11 +66,11 @@ def tiles(inputs: Inputs, rules: Rules, rows: int, max_scores: int | None) -> It
     With `max_scores`, heads and the batch are cut too, until a tile's score matrix is about that large.
     """
     batch, kv_heads, kv_len, _ = inputs.k.shape
-    q_len, group = inputs.q.shape[2], inputs.group
+    q_len, group, pattern = inputs.q.shape[2], inputs.group, rules.pattern
     batch_step, head_step = batch, kv_heads
     if max_scores is not None:
-        bounded = rules.left is not None and rules.right is not None
-        keys = min(kv_len, rows + (rules.left or 0) + (rules.right or 0)) if bounded else kv_len
+        left, right = pattern.left, pattern.right
+        keys = kv_len if left is None or right is None else min(kv_len, rows + left + right)
         rows = min(rows, q_len, max(16, max_scores // (group * keys)))
         fit = max(1, max_scores // (group * rows * keys))
         batch_step, head_step = max(1, fit // kv_heads), min(fit, kv_heads)
@@ -79,8 +79,7 @@ def tiles(inputs: Inputs, rules: Rules, rows: int, max_scores: int | None) -> It
         for h in range(0, kv_heads, head_step):
             for start in range(0, q_len, rows):
                 end, position = min(start + rows, q_len), start + kv_len - q_len
-                first = 0 if rules.left is None else max(0, position - rules.left)
-                last = kv_len if rules.right is None else min(kv_len, position + end - start + rules.right)
+                first, last = pattern.first_key(position), pattern.end_key(position + end - start - 1, kv_len)
                 yield Tile(
                     batch=slice(b, b + batch_step),
                     heads=slice(h * group, (h + head_step) * group),

@@ -27,7 +27,7 @@ class Regular(NamedTuple):
 
 def find_regular(inputs: Inputs, rules: Rules) -> Regular | None:
     """None if they are few."""
-    q, left, right = inputs.q, rules.left, rules.right
+    q, left, right = inputs.q, rules.pattern.left, rules.pattern.right
     if left is None or right is None or inputs.mask is not None or not q.is_cpu or inputs.needs_grad:
         return None
     # A tile computes its own height in hidden keys. Tiles cost no calls here, so they can be short.

@@ -84,6 +84,7 @@ def attention_backends() -> Iterator[Backend]:
     yield Backend(
         name="triton",
         aliases="triton_attn",
+        contract=3,
         summary="our own Triton kernels; every form, and all options but dropout",
         hardware=(Hardware("cuda", sm=(75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)), _AMD, "cpu"),
         packages=(

@@ -42,7 +42,7 @@ class Launcher:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         spec, platform = setup.spec, setup.platform
-        left, right = spec.reach
+        left, right = spec.pattern.left, spec.pattern.right
         self._reach = opaque(min(left or 0, 2 * MOST_ROWS)), opaque(min(right or 0, 2 * MOST_ROWS))
         self._tiles: dict[tuple[Any, Static], tuple[Tile, Static]] = {}
         # Left to itself, ptxas gives small float32 tiles 64 registers and spills the rest.
@@ -61,6 +61,7 @@ class Launcher:
             kv_alignment=math.gcd(spec.head_size, spec.head_size_v, 8),
             k_step=1,
             v_step=1,
+            table_step=1,
             far=False,
             has_left=left is not None,
             has_right=right is not None,
@@ -76,7 +77,10 @@ class Launcher:
         spec, static, batch = self._setup.spec, self._static, call.batch
         q, k, v = aligned(call.q, static.q_alignment), call.k, call.v
         if spec.paged:
-            static = static._replace(page_size=k.shape[1], **_cache_strides(k, v))
+            assert batch is not None
+            table = batch.device.page_table
+            table_step = table.stride(1) if table.shape[1] > 1 else 1
+            static = static._replace(page_size=k.shape[1], table_step=table_step, **_cache_strides(k, v))
             k, v = (k.view(torch.uint8), v.view(torch.uint8)) if static.e4m3_bytes else (k, v)
         else:
             k, v = aligned(k, static.kv_alignment), aligned(v, static.kv_alignment)
@@ -90,7 +94,7 @@ class Launcher:
             sequences, q_len, kv_len = len(q), q.shape[1], k.shape[1]
             indices, rows, keys = None, q_len, kv_len
         else:
-            sequences, q_len, kv_len = len(batch.kv_lens), batch.max_q_len, batch.max_kv_len
+            sequences, q_len, kv_len = batch.size, batch.max_q_len, batch.max_kv_len
             indices, rows, keys = batch.device, len(q), len(k)
         if max(q_len * static.group, kv_len) > MOST_ROWS:
             raise AttentionError(
@@ -108,7 +112,7 @@ class Launcher:
             cu_seqlens_q=indices and indices.cu_seqlens_q,
             cu_seqlens_k=indices and indices.cu_seqlens_k,
             page_table=indices.page_table if indices and spec.paged else None,
-            table_width=opaque(indices.page_table.shape[1] if indices else 0),
+            table_stride=opaque(indices.page_table.stride(0) if indices else 0),
             sequences=opaque(sequences),
             q_len=opaque(q_len),
             kv_len=opaque(kv_len),

@@ -121,12 +121,11 @@ _PROGRAMS_FOR_EACH_PROCESSOR = 4
 
 def splits_for(batch: Batch, spec: Spec, processors: int) -> Splits:
     """Enough programs to fill the card, each with about as many keys as the others."""
-    left = spec.reach[0]
-    longest = batch.max_kv_len if left is None else min(batch.max_kv_len, left + 1)
+    longest = spec.pattern.most_keys(batch.max_kv_len)
     wanted = _PROGRAMS_FOR_EACH_PROCESSOR * processors
-    if batch.fixed:
-        # The lengths are yet to come, and one long request among short ones must not be left to a single program.
-        filling = -(-wanted // (len(batch.kv_lens) * spec.num_kv_heads))
+    if batch.fixed or not batch.has_host_lengths:
+        # The lengths are not known, and one long request among short ones must not be left to a single program.
+        filling = -(-wanted // (max(1, batch.size) * spec.num_kv_heads))
         count, least = max(filling, min(8, longest // 2048)), _LEAST_KEYS if filling > 1 else 2048
     else:
         total = sum(min(length, longest) for length in batch.kv_lens) * spec.num_kv_heads

@@ -58,6 +58,7 @@ def _limits(setup: Setup) -> Iterator[Note]:
 
 def _paged(form: str, features: tuple[str, ...], sizes: range | tuple[int, ...], **fields: object) -> Capability:
     defaults = {"dtypes": _DTYPES, "page_sizes": _PAGES, "preferred_page_size": 64, "needs_zeroed": True}
+    defaults |= {"needs_host_lengths": True}
     return Capability(forms=form, features=(*features, "cuda_graph"), head_sizes=sizes, **defaults | fields)  # type: ignore[arg-type]
 
 
@@ -120,6 +121,7 @@ _GEN = Variant(
             dtypes=_DTYPES,
             features=(*_SCORING, "lse", "head_size_v"),
             head_sizes=(128, 192, 256),
+            needs_host_lengths=True,
         ),
         _paged("prefill", _GEN_FEATURES, _GEN_SIZES, rounds_query=True, **_GEN_PAGED),
         _paged("decode", _GEN_FEATURES, _GEN_SIZES, dtypes=("bfloat16",), **_GEN_PAGED),
@@ -185,7 +187,14 @@ def _fmha(hardware: tuple[Hardware, ...], sizes: tuple[int, ...], fp8: tuple[str
     # It ignores strides, and finds V from the address of K.
     cache = {"cache_orders": ("stacked_nhd", "stacked_hnd"), "kv_dtypes": fp8, "rounds_query": bool(fp8)}
     return (
-        Capability(forms=("dense", "varlen"), dtypes=_DTYPES, features=features, head_sizes=sizes, hardware=hardware),
+        Capability(
+            forms=("dense", "varlen"),
+            dtypes=_DTYPES,
+            features=features,
+            head_sizes=sizes,
+            hardware=hardware,
+            needs_host_lengths=True,
+        ),
         _paged("prefill", features, sizes, hardware=hardware, **cache),
     )
 
@@ -210,6 +219,7 @@ def attention_backends() -> Iterator[Backend]:
     yield Backend(
         name="trtllm_mha",
         aliases=("trtllm",),
+        contract=3,
         summary="TensorRT-LLM's kernels, from the FlashInfer package",
         packages=package.PACKAGES,
         facts=package.FACTS,

@@ -12,9 +12,9 @@ from attn_registry import Setup
 from attn_registry.toolkit import (
     Batch,
     Call,
+    EmptyRowFilter,
     Kernel,
     Result,
-    Sighted,
     aligned,
     check_cache_strides,
     dense_batch,
@@ -30,38 +30,38 @@ class _Trtllm(Kernel):
         super().__init__(setup)
         left = setup.spec.reach[0]
         self.window_left, self.skip_softmax = -1 if left is None else left, skip_softmax(setup)
-        self._last_dense: tuple[tuple[int, int, int], Sighted] | None = None
+        self._last_dense: tuple[tuple[int, int, int], EmptyRowFilter] | None = None
 
     @abstractmethod
     def attend(self, call: Call, batch: Batch, q: Tensor, k: Tensor, v: Tensor, **common: Any) -> Tensor | None:
         """Fills `common["out"]`, and returns the LSE in base 2 if the call asks for it."""
 
-    def plan(self, batch: Batch) -> Sighted:
-        return Sighted(self.spec, batch)
+    def plan(self, batch: Batch) -> EmptyRowFilter:
+        return EmptyRowFilter(self.spec, batch)
 
-    def update(self, state: Sighted, batch: Batch) -> None:
+    def update(self, state: EmptyRowFilter, batch: Batch) -> None:
         state.update(batch)
 
     def run(self, call: Call) -> Result:
         dense = self.spec.form == "dense"
-        sighted: Sighted = self._dense_plan(call) if dense else call.state
+        filtered: EmptyRowFilter = self._dense_plan(call) if dense else call.state
         q, k, v = (each.flatten(0, 1) if dense else each for each in (call.q, call.k, call.v))
-        q = aligned(sighted.queries(q).contiguous())
+        q = aligned(filtered.queries(q).contiguous())
         out = q.new_empty((*q.shape[:2], self.spec.head_size_v))
         sinks = None if call.sinks is None else call.sinks.float().contiguous()
         # Each variant has its own: XQA keeps semaphores there, which the others would overwrite.
         scratch = workspace(f"trtllm_mha.{self.setup.variant}", self.device, self.setup.options["workspace_mib"] << 20)
         common = {"bmm1_scale": self.spec.softmax_scale * call.k_scale, "bmm2_scale": call.v_scale, "out": out}
-        common |= {"workspace_buffer": scratch.memory, "seq_lens": sighted.batch.device.kv_lens, "sinks": sinks}
+        common |= {"workspace_buffer": scratch.memory, "seq_lens": filtered.batch.device.kv_lens, "sinks": sinks}
         with scratch.lock:
-            lse = self.attend(call, sighted.batch, q, k, v, window_left=self.window_left, **common)
-        out, lse = sighted.restored(out, None if lse is None else lse.mul_(math.log(2)), sinks)
+            lse = self.attend(call, filtered.batch, q, k, v, window_left=self.window_left, **common)
+        out, lse = filtered.restored(out, None if lse is None else lse.mul_(math.log(2)), sinks)
         return out.view(*call.q.shape[:-1], -1), None if lse is None else lse.view(call.q.shape[:-1])
 
-    def _dense_plan(self, call: Call) -> Sighted:
+    def _dense_plan(self, call: Call) -> EmptyRowFilter:
         shape, last = (len(call.q), call.q.shape[1], call.k.shape[1]), self._last_dense
         if last is None or last[0] != shape:
-            last = self._last_dense = shape, Sighted(self.spec, dense_batch(*shape, self.device))
+            last = self._last_dense = shape, EmptyRowFilter(self.spec, dense_batch(*shape, self.device))
         return last[1]
 
 

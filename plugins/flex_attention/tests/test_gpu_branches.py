@@ -12,7 +12,7 @@ from attn_registry.testing import check_call
 
 @pytest.mark.parametrize("reach", [(None, None), (None, 0), (200, 0), (5, 300)])
 def test_the_block_tables_are_those_of_create_block_mask(reach):
-    layout = lay_out([300, 0, 500], [400, 130, 500], reach, torch.device("cpu"))
+    layout = lay_out([300, 0, 500], [400, 130, 500], ar.Pattern(*reach), torch.device("cpu"))
     theirs = upstream.create_block_mask(
         lambda b, h, q, k: (layout.first[q] <= k) & (k <= layout.last[q]), 1, 1, 800, 1030, "cpu"
     )

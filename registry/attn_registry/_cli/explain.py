@@ -16,7 +16,7 @@ from .output import Outcome, briefly, platform_rows, print_table, printable
 from .workload import add_workload_arguments, names, read_workload
 
 # Nearly every vendor backend has these, so a comparison of platforms leaves them out.
-_ROUTINE = ("assumed", "compiles", "needs_zeroed")
+_ROUTINE = ("assumed", "compiles", "needs_zeroed", "host_lengths")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -22,9 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lengths", type=_lengths, metavar="N,N", help="keys, with as many queries (one in decode); or QUERIES:KEYS")
     add("--backend", type=names, action="extend", metavar="NAMES", help="(default: all that could be chosen unasked)")
     add("--backend-options", type=json.loads, metavar="JSON", help='as in \'{"NAME": {"OPTION": 1}}\'')
-    add("--rounds", type=int, default=9, metavar="N", help="turns for each contender (default: 9)")
+    add("--rounds", type=int, default=9, metavar="N", help="turns for each candidate (default: 9)")
     add(
-        "--timeout", type=float, default=600, metavar="SECONDS", help="for one contender's start or turn (default: 600)"
+        "--timeout", type=float, default=600, metavar="SECONDS", help="for one candidate's start or turn (default: 600)"
     )
     add = parser.add_argument_group("the results").add_argument
     add("--measurements", metavar="FILE", help="where to store them, or off (default: the user's cache folder)")

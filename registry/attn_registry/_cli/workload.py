@@ -2,19 +2,24 @@
 
 import argparse
 import dataclasses
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from .._data.errors import AttentionError
+from .._data.options import NEEDS, SPEC_OPTIONS
 from .._data.platform import Platform
-from .._data.spec import DTYPES, FORMS, FP8_DTYPES, NEEDS, Spec, Window, whole
-from .._data.text import fold, listed, one_of
+from .._data.spec import Spec
+from .._data.text import listed, one_of
+from .._data.values import DTYPES, FORMS, FP8_DTYPES, whole
 from .._models.layers import ASSUMED, ASSUMED_SHAPE, Layer, Model, read_model
 from .._models.source import ConfigUnavailableError, load_config
 from .._models.workload import as_run
 
 # What a model's config decides.
-_SHAPE = ("num_heads", "head_size", "num_kv_heads", "head_size_v", "causal", "scale", "window", "softcap")
+_SHAPE = ["num_heads", "head_size", "num_kv_heads", "head_size_v"]
+_SHAPE += (option.name for option in SPEC_OPTIONS if not option.training_only)
 
 
 def add_workload_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,18 +32,21 @@ def add_workload_arguments(parser: argparse.ArgumentParser) -> None:
     layer("--head-size", type=int, metavar="N", help="(default: 128)")
     layer("--num-kv-heads", type=int, metavar="N", help="(default: as --num-heads)")
     layer("--head-size-v", type=int, metavar="N", help="(default: as --head-size)")
-    layer("--causal", action=argparse.BooleanOptionalAction, help="(default: causal on the paged forms only)")
-    layer("--scale", type=float, metavar="X", help="(default: 1 / sqrt(head size))")
-    layer("--window", type=_window, metavar="LEFT,RIGHT", help="keys seen on each side; none is unbounded")
-    layer("--softcap", type=float, metavar="X")
 
     both = parser.add_argument_group("for either").add_argument
     both("--dtype", help=f"{', '.join(DTYPES)} (default: the model's, or bfloat16; float16 on a card without it)")
     both("--form", default="dense", help=f"{', '.join(FORMS)} (default: dense)")
-    both("--dropout", type=float, default=0.0, metavar="P")
     both("--page-size", type=int, metavar="N", help="(default: any that the backend takes)")
     both("--kv-dtype", metavar="DTYPE", help=f"{', '.join(FP8_DTYPES)} (default: as --dtype)")
     both("--needs", type=names, nargs="+", action="extend", default=[], metavar="NEED", help=", ".join(NEEDS))
+
+    for option in SPEC_OPTIONS:
+        parse, metavar, text = option.flag
+        name, add = f"--{option.name.replace('_', '-')}", both if option.training_only else layer
+        if parse is None:
+            add(name, action=argparse.BooleanOptionalAction, help=text)
+        else:
+            add(name, type=_reporting(parse), metavar=metavar, help=text)
 
 
 @dataclass(frozen=True)
@@ -83,7 +91,9 @@ def read_workload(arguments: argparse.Namespace, assume: bool = True) -> Workloa
                 (f"the config of {arguments.model} cannot be had: {error}. Assumed: {ASSUMED_SHAPE}",),
             )
 
-    model = as_run(model, cache, arguments.dtype, arguments.dropout, needs, whole("--tp-size", arguments.tp_size))
+    model = as_run(
+        model, cache, arguments.dtype, arguments.dropout or 0.0, needs, whole("--tp-size", arguments.tp_size)
+    )
     return Workload(model, arguments.dtype is not None, caveats)
 
 
@@ -91,15 +101,14 @@ def names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
-def _window(text: str) -> Window:
-    try:
-        left, right = (
-            None if fold(side) in ("", "none", "null") else int(side) for side in text.strip("()[] ").split(",")
-        )
-    except ValueError:
-        size = int(text) if text.isdecimal() and int(text) else 256
-        raise argparse.ArgumentTypeError(
-            f"must be a pair LEFT,RIGHT, not {text!r}. For the last {size} tokens, the current one included, "
-            f"write --window {size - 1},0"
-        ) from None
-    return left, right
+def _reporting(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """argparse would replace our message by a general one."""
+
+    @functools.wraps(parse, assigned=["__name__"], updated=[])
+    def parsed(text: str) -> Any:
+        try:
+            return parse(text)
+        except AttentionError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return parsed

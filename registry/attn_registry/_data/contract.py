@@ -11,9 +11,11 @@ from .deny import Deny
 from .errors import AttentionError, PluginError
 from .findings import CallLimit, Note, Rejection
 from .frozen import FrozenMap, set_fields
+from .options import FEATURES
 from .platform import KINDS, Platform
-from .spec import DTYPES, FEATURES, FORMS, FP8_DTYPES, Spec, dtype_name, finite, whole
+from .spec import Spec
 from .text import fold, one_of
+from .values import DTYPES, FORMS, FP8_DTYPES, dtype_name, finite, whole
 from .versions import check_range
 
 if TYPE_CHECKING:
@@ -22,9 +24,7 @@ if TYPE_CHECKING:
 AUTO = "auto"
 
 #: Raised when kernels can be asked for something new. Plugins for an older version keep working without it.
-CONTRACT_VERSION = 2
-#: The features that version 1 has no way to pass to a kernel.
-FEATURE_SINCE = {"multi_item": 2}
+CONTRACT_VERSION = 3
 
 #: How a cache lies in memory, whatever the shape of its view. N: tokens of a page, H: heads, D: head size.
 #: "stacked" is one allocation that holds each page's K and then its V.
@@ -158,6 +158,8 @@ class Capability:
     needs_zeroed: bool = False
     #: The most elements that its offsets can address in a K or V cache.
     max_cache_elements: int | None = None
+    #: Its kernel reads a batch's `q_lens`, `kv_lens` or `host`. Before contract 3, every kernel may.
+    needs_host_lengths: bool = False
 
     def __post_init__(self) -> None:
         def names(what: str, values: object, options: Collection[str]) -> tuple[str, ...]:

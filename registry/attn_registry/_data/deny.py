@@ -8,9 +8,11 @@ from typing import Any
 
 from .errors import AttentionError
 from .frozen import FrozenMap, set_fields
+from .options import FEATURES
 from .platform import KINDS, Platform
-from .spec import DTYPES, FEATURES, FORMS, FP8_DTYPES, Spec, dtype_name
+from .spec import Spec
 from .text import fold, one_of
+from .values import DTYPES, FORMS, FP8_DTYPES, dtype_name
 from .versions import check_range, within
 
 

@@ -47,6 +47,8 @@ class Extent:
     additive_mask: bool = False
     #: In multi-item scoring, the positions of each request's delimiters.
     delimiters: tuple[tuple[int, ...], ...] | None = None
+    #: In a device plan, each length is only an upper bound.
+    bounds_only: bool = False
 
 
 @dataclass(frozen=True)

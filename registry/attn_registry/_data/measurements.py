@@ -1,4 +1,4 @@
-"""What tuning found: for one device, spec and sizes, each contender's time or failure."""
+"""What tuning found: for one device, spec and sizes, each candidate's time or failure."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 from .errors import AttentionError
 from .frozen import FrozenMap, set_fields
 from .platform import Platform
-from .spec import Spec, finite, whole
+from .spec import Spec
 from .text import one_of
+from .values import finite, whole
 
 #: Each way to fail, in the words of a reason.
 FAILURES = {
@@ -21,7 +22,7 @@ FAILURES = {
     "timeout": "hung",
     "memory": "ran out of memory",
 }
-#: "skipped" says nothing about the contender: the sizes were beyond its limits, or the inputs did not fit.
+#: "skipped" says nothing about the candidate: the sizes were beyond its limits, or the inputs did not fit.
 STATUSES = ("ok", "skipped", *FAILURES)
 
 # Rounds of one run agree better than runs do, so a smaller lead is never trusted.
@@ -104,7 +105,7 @@ class Timing:
 
 @dataclass(frozen=True, kw_only=True)
 class Measurement:
-    """One run, in which the contenders took turns. Times from different runs are never compared."""
+    """One run, in which the candidates took turns. Times from different runs are never compared."""
 
     device: str
     spec: Spec

@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 from .errors import PluginError
 from .frozen import set_fields
 from .platform import Platform
-from .spec import Spec, whole
+from .spec import Spec
 from .text import fold
+from .values import whole
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -11,67 +10,43 @@ from typing import TYPE_CHECKING, Any
 
 from .errors import AttentionError
 from .frozen import set_fields
-from .text import fold, one_of
+from .option_kinds import Derived
+from .options import DESCRIPTIONS, FEATURES, NEEDS, SPEC_OPTIONS
+from .pattern import Pattern, Window
+from .text import one_of
+from .values import DTYPES, FORMS, FP8_DTYPES, PAGED_FORMS, dtype_name, whole
 
 if TYPE_CHECKING:
     import torch
 
-Window = tuple[int | None, int | None]
-
-INT32_MAX = 2**31 - 1
-
-FORMS = ("dense", "varlen", "prefill", "decode")
-PAGED_FORMS = ("prefill", "decode")
-DTYPES = ("float16", "bfloat16", "float32", "float64")
-FP8_DTYPES = ("fp8_e4m3", "fp8_e5m2")
-DTYPE_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "fp8_e4m3": 1, "fp8_e5m2": 1}
-TORCH_DTYPE_NAMES = {name: name for name in DTYPES} | {"fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
-
-_DTYPE_ALIASES = {
-    "fp16": "float16",
-    "half": "float16",
-    "bf16": "bfloat16",
-    "fp32": "float32",
-    "float": "float32",
-    "fp64": "float64",
-    "double": "float64",
-    **{torch_name: name for name, torch_name in TORCH_DTYPE_NAMES.items()},
-}
-
-#: What a spec can ask for in `needs`, each with the words that a rejection uses.
-NEEDS = {
-    "mask": "a mask",
-    "sinks": "attention sinks",
-    "alibi": "ALiBi",
-    "lse": "the log-sum-exp",
-    "grad": "gradients",
-    "bias_grad": "gradients for an additive mask or ALiBi slopes",
-    "deterministic": "deterministic results",
-    "cuda_graph": "CUDA graph capture",
-    "multi_item": "multi-item scoring",
-    "exact_query": "queries at full precision",
-}
-
-#: What a backend can declare: the needs, and what follows from a spec's other fields.
-FEATURES = {need: words for need, words in NEEDS.items() if need != "exact_query"} | {
-    "causal": "causal attention",
-    "gqa": "grouped KV heads",
-    "head_size_v": "a V head size that differs from K's",
-    "window": "a sliding window",
-    "noncausal_window": "a window without the causal rule",
-    "softcap": "a soft cap",
-    "dropout": "dropout",
-    "lse_grad": "gradients through the log-sum-exp",
-    "nonpositive_scale": "a scale of zero or less",
-}
+#: The last plugin contract of the first release. That release reads no spec with a field or need from a later one.
+FIRST_RELEASE = 2
 
 
 @dataclass(frozen=True, init=False, repr=False)
 class Spec:
-    """What one layer needs. Values are normalised, so two spellings of one layer are equal.
+    """What one attention layer needs. It is frozen and hashable, and two spellings of one layer are equal.
 
-    Causal attention is aligned bottom-right: query `i` sits at `p = i + Lk - Lq`. A window
-    `(left, right)` keeps keys `p - left` to `p + right`, both included; `None` is unbounded.
+    Query `i` of `Lq` sits at position `p = i + Lk - Lq` among its `Lk` keys.
+
+    Args:
+        num_heads: The number of query heads.
+        head_size: The size of a query or key head.
+        dtype: "float16", "bfloat16", "float32" or "float64", or that `torch.dtype`.
+        form: "dense", "varlen", or a paged form: "prefill" (any query lengths) or "decode" (one query each).
+        num_kv_heads: The number of key and value heads, which divides `num_heads`. By default they are equal.
+        head_size_v: The size of a value head; by default `head_size`.
+        causal: A query sees no key after `p`. By default this holds on the paged forms only.
+        scale: The factor for `q . k`; by default `1 / sqrt(head_size)`.
+        window: `(left, right)` keeps keys `p - left` to `p + right`, both included. A side of None is unbounded.
+        softcap: Scores become `softcap * tanh(score / softcap)`.
+        dropout: The share of attention weights that is dropped while the layer trains.
+        page_size: The tokens in a page of the cache. None accepts any size that the backend takes.
+        kv_dtype: "fp8_e4m3" or "fp8_e5m2" for an fp8 cache; by default `dtype`.
+        needs: What else the layer will do, such as "mask", "sinks", "alibi", "lse", "grad" or "cuda_graph".
+
+    Raises:
+        AttentionError: A value is invalid, or contradicts another.
     """
 
     num_heads: int
@@ -109,8 +84,11 @@ class Spec:
     ) -> None:
         form = one_of("form", form, FORMS)
         dtype = dtype_name("dtype", dtype, DTYPES)
-        if causal is not None and not isinstance(causal, bool):
-            raise AttentionError(f"causal must be True, False or None, not {causal!r}.")
+        causal = form in PAGED_FORMS if causal is None else causal
+        arguments = locals()
+        for option in SPEC_OPTIONS:
+            value = arguments[option.name]
+            set_fields(self, **{option.name: value if value is option.off else option.check(value)})
         set_fields(
             self,
             num_heads=whole("num_heads", num_heads),
@@ -119,11 +97,6 @@ class Spec:
             form=form,
             num_kv_heads=whole("num_kv_heads", num_heads if num_kv_heads is None else num_kv_heads),
             head_size_v=whole("head_size_v", head_size if head_size_v is None else head_size_v),
-            causal=form in PAGED_FORMS if causal is None else causal,
-            scale=None if scale is None else finite("scale", scale),
-            window=_window(window),
-            softcap=None if softcap is None else finite("softcap", softcap),
-            dropout=finite("dropout", dropout),
             page_size=None if page_size is None else whole("page_size", page_size),
             kv_dtype=_kv_dtype(kv_dtype, dtype),
             needs=_needs(needs),
@@ -135,12 +108,9 @@ class Spec:
             raise AttentionError(
                 f"num_heads ({self.num_heads}) must be a multiple of num_kv_heads ({self.num_kv_heads})."
             )
-        if self.softcap is not None and self.softcap <= 0:
-            raise AttentionError(f"softcap must be above 0, not {self.softcap}. For no cap, pass None.")
-        if not 0 <= self.dropout < 1:
-            raise AttentionError(f"dropout must be at least 0 and below 1, not {self.dropout}.")
-        if "multi_item" in self.needs and (self.form != "prefill" or not self.causal):
-            raise AttentionError("The need 'multi_item' takes the causal prefill form. Pass form='prefill'.")
+        for need in self.needs:
+            if check := NEEDS[need].check_spec:
+                check(self)
         for name in ("page_size", "kv_dtype"):
             if getattr(self, name) is not None and not self.paged:
                 raise AttentionError(
@@ -150,11 +120,12 @@ class Spec:
 
     @property
     def paged(self) -> bool:
+        """Whether the form is "prefill" or "decode"."""
         return self.form in PAGED_FORMS
 
     @property
     def group_size(self) -> int:
-        """Query head `h` reads KV head `h // group_size`."""
+        """The query heads for each KV head. Query head `h` reads KV head `h // group_size`."""
         return self.num_heads // self.num_kv_heads
 
     @property
@@ -169,28 +140,38 @@ class Spec:
 
     @property
     def reach(self) -> Window:
-        """How far a query sees to its left and right, under the window and the causal rule together."""
+        """How far a query sees to its left and right, under the window and the causal rule alone."""
         left, right = self.window or (None, None)
         return left, 0 if self.causal else right
 
     @cached_property
+    def pattern(self) -> Pattern:
+        """Which keys each query sees, under all rules that depend on positions alone."""
+        return Pattern(*self.reach)
+
+    @cached_property
     def features(self) -> frozenset[str]:
         """Everything that a backend must declare to serve this spec."""
-        implied = {
-            "causal": self.causal,
-            "gqa": self.group_size > 1,
-            "head_size_v": self.head_size_v != self.head_size,
-            "window": self.window is not None,
-            "noncausal_window": self.window is not None and not self.causal,
-            "softcap": self.softcap is not None,
-            "dropout": self.dropout > 0,
-            "lse_grad": "lse" in self.needs and "grad" in self.needs,
-            "nonpositive_scale": self.softmax_scale <= 0,
-        }
-        return frozenset(name for name in FEATURES if name in self.needs or implied.get(name))
+        derived = (each.feature for each in DESCRIPTIONS if isinstance(each, Derived) and each.when(self))
+        options = (
+            each.feature
+            for each in SPEC_OPTIONS
+            if (each.when(self) if each.when else getattr(self, each.name) != each.off)
+        )
+        return frozenset(FEATURES.keys() & {*self.needs, *derived, *options})
 
     def replace(self, **changes: Any) -> Spec:
-        """A copy with changes. KV heads and the V size follow the query's where they were equal to it."""
+        """A copy with changes. KV heads and the V size follow the query's where they were equal to it.
+
+        Args:
+            **changes: New values, by the names of the constructor's arguments.
+
+        Returns:
+            The new spec.
+
+        Raises:
+            AttentionError: As the constructor.
+        """
         values = self.to_dict()
         for follower, leader in (("num_kv_heads", "num_heads"), ("head_size_v", "head_size")):
             if values[follower] == values[leader]:
@@ -198,9 +179,12 @@ class Spec:
         return Spec(**values | changes)
 
     def to_dict(self) -> dict[str, Any]:
-        """JSON values from which `Spec(**values)` builds this spec again."""
+        """JSON values from which `Spec(**values)` builds this spec again. Later fields are there only when set."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return values | {"window": self.window and list(self.window), "needs": list(self.needs)}
+        for option in SPEC_OPTIONS:
+            if option.since > FIRST_RELEASE and values[option.name] == option.off:
+                del values[option.name]
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
     def __repr__(self) -> str:
         plain = Spec(num_heads=self.num_heads, head_size=self.head_size, dtype=self.dtype, form=self.form)
@@ -217,11 +201,7 @@ class Spec:
             f"{self.form} {self.dtype}",
             f"{self.num_heads}{over} heads of {self.head_size}",
             self.head_size_v != self.head_size and f"V size {self.head_size_v}",
-            self.causal and "causal",
-            self.scale is not None and f"scale {self.scale:g}",
-            self.window and f"window {self.window}",
-            self.softcap and f"soft cap {self.softcap:g}",
-            self.dropout and f"dropout {self.dropout:g}",
+            *(each.label.format(value) for each in SPEC_OPTIONS if (value := getattr(self, each.name)) != each.off),
             self.page_size and f"pages of {self.page_size}",
             self.kv_dtype and f"{self.kv_dtype} cache",
             self.needs and f"needs {' + '.join(self.needs)}",
@@ -238,43 +218,12 @@ def require_spec(spec: object) -> Spec:
     return spec
 
 
-def dtype_name(what: str, value: object, options: Sequence[str]) -> str:
-    name = fold(str(value)).removeprefix("torch.")
-    name = _DTYPE_ALIASES.get(name, name)
-    return one_of(what, name if name in options else value, options)
-
-
-def whole(what: str, value: object, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise AttentionError(f"{what} must be a whole number of at least {least}, not {value!r}.")
-    return int(value)
-
-
-def finite(what: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
-        raise AttentionError(f"{what} must be a finite Python number, not {value!r}.")
-    return float(value)
-
-
-def _window(window: object) -> Window | None:
-    if window is None:
-        return None
-    if isinstance(window, numbers.Integral) and not isinstance(window, bool) and int(window) > 0:
-        # Libraries disagree on whether a bare N counts the current token, so we do not guess.
-        side = int(window) - 1
+def require_need(spec: Spec, argument: str, need: str | None) -> None:
+    if need is not None and need not in spec.needs:
         raise AttentionError(
-            f"window must be a pair (left, right), not {window}. For the last {window} tokens, the current "
-            f"one included, write window=({side}, 0); for {window} tokens on each side, ({window}, {window})."
+            f"{argument} was passed, but the backend was chosen for a spec that does not need '{need}'. "
+            f"Build the layer with Spec(..., needs={(*spec.needs, need)})."
         )
-    if not isinstance(window, tuple | list) or len(window) != 2:
-        raise AttentionError(f"window must be a pair (left, right) such as (255, 0), or None, not {window!r}.")
-    left, right = (
-        None if side is None else whole("Each side of window that is not None (unbounded)", side, least=0)
-        for side in window
-    )
-    # No step has that many tokens, and such a side would overflow a kernel's integers.
-    left, right = (None if side is not None and side >= INT32_MAX else side for side in (left, right))
-    return None if left is None and right is None else (left, right)
 
 
 def _kv_dtype(value: object, dtype: str) -> str | None:

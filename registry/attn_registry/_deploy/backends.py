@@ -11,28 +11,32 @@ from .._registry.catalog import Target
 from .._select.parsing import ANY, Chain, chain_text, parse_chain, parse_components
 from .._select.request import capture_request
 from .._select.select import cached_decision
-from .contenders import Contender, contenders, measured_best
+from .candidates import PhaseCandidate, candidates_for, measured_best
 from .flags import PHASES, SKIP_SOFTMAX, flag_of
-from .given import respelt
 from .state import State
+from .user_flags import respelt
 
 _BASE = "attention_backend"
 # The notes that an operator would want to hear before start-up.
 _CAVEATS = ("rounds_query", "approximate", "half_sums", "prebuilt_only", "downloads", "sm75")
 
 
-def choose_backends(state: State, model: Model) -> dict[str, Contender]:
+def choose_backends(state: State, model: Model) -> dict[str, PhaseCandidate]:
     """By phase. One that has no backend is left out, and has an error."""
     chains = dict(_read_requests(state))
     chosen = {}
     for phase in PHASES:
-        key = f"{phase}_{_BASE}" if f"{phase}_{_BASE}" in {*state.given.values, *state.given.unreadable} else _BASE
-        if key in chains or (key not in state.given.values and state.known(key)):
+        key = (
+            f"{phase}_{_BASE}"
+            if f"{phase}_{_BASE}" in {*state.user_flags.values, *state.user_flags.unreadable}
+            else _BASE
+        )
+        if key in chains or (key not in state.user_flags.values and state.known(key)):
             ambient = capture_request(state.catalog).demand
             chain = chains.get(key) or (ambient.chain if ambient else (ANY,))
             if key not in chains and ambient:
-                state.notebook.assumed.append(f"the request '{chain_text(chain)}' from {ambient.source} holds")
-            if winner := _choose(state, phase, key, chain, contenders(state, model, phase)):
+                state.findings.assumed.append(f"the request '{chain_text(chain)}' from {ambient.source} holds")
+            if winner := _choose(state, phase, key, chain, candidates_for(state, model, phase)):
                 chosen[phase] = winner
                 _report_caveats(state, phase, key, winner)
     return chosen
@@ -40,39 +44,41 @@ def choose_backends(state: State, model: Model) -> dict[str, Contender]:
 
 def _read_requests(state: State) -> Iterator[tuple[str, Chain]]:
     for key in (_BASE, *(f"{phase}_{_BASE}" for phase in PHASES)):
-        if key in state.given.values:
+        if key in state.user_flags.values:
             try:
-                yield key, parse_chain(state.catalog, state.given.values[key])
+                yield key, parse_chain(state.catalog, state.user_flags.values[key])
             except AttentionError as error:
-                state.notebook.error(
+                state.findings.error(
                     "unknown_backend", flag_of(key), str(error), "Leave it out for the automatic choice"
                 )
 
 
-def _in_order(chain: Chain, ranked: Sequence[Contender]) -> list[Contender]:
-    def answers(each: Contender, link: Target) -> bool:
+def _in_order(chain: Chain, ranked: Sequence[PhaseCandidate]) -> list[PhaseCandidate]:
+    def answers(each: PhaseCandidate, link: Target) -> bool:
         return each.candidate.answers_to(link) or (link == ANY and not any(one.opt_in for one in each.assessments))
 
     return [each for link in chain for each in ranked if answers(each, link)]
 
 
-def _first_able(state: State, phase: str, chain: Chain, ranked: Sequence[Contender]) -> Contender | None:
+def _first_able(state: State, phase: str, chain: Chain, ranked: Sequence[PhaseCandidate]) -> PhaseCandidate | None:
     """Measurements choose within one link of the chain, and never in favour of a backend that the server lacks."""
     for link in chain:
         if able := [each for each in _in_order((link,), ranked) if each.can_serve]:
             best, lead = measured_best(state, [each for each in able if each.server_name] or able)
             old, new = (each.server_name or each.candidate.name for each in (able[0], best))
-            state.notebook.adjust(f"--{phase}-attention-backend", old, new, f"of a measurement: {lead}", explicit=False)
+            state.findings.adjust(f"--{phase}-attention-backend", old, new, f"of a measurement: {lead}", explicit=False)
             return best
     return None
 
 
-def _choose(state: State, phase: str, key: str, chain: Chain, ranked: Sequence[Contender]) -> Contender | None:
+def _choose(
+    state: State, phase: str, key: str, chain: Chain, ranked: Sequence[PhaseCandidate]
+) -> PhaseCandidate | None:
     flag = flag_of(key)
     if (winner := _first_able(state, phase, chain, ranked)) is not None:
-        typed = state.given.values.get(key)
+        typed = state.user_flags.values.get(key)
         if typed is not None and winner.server_name and typed != winner.server_name:
-            respelt(state.notebook, flag, repr(str(typed)), repr(winner.server_name))
+            respelt(state.findings, flag, repr(str(typed)), repr(winner.server_name))
         if chain == (ANY,):
             _report_passed_default(state, phase, ranked, winner)
         return winner
@@ -80,7 +86,7 @@ def _choose(state: State, phase: str, key: str, chain: Chain, ranked: Sequence[C
     asked = _in_order(chain, ranked)
     other = next((each for each in _in_order((ANY,), ranked) if each.can_serve), None)
     if other is not None and (reasons := [effect.why for each in asked for effect in each.says(GiveWay)]):
-        state.notebook.adjust(
+        state.findings.adjust(
             flag, chain_text(chain), other.server_name or other.candidate.name, reasons[0], explicit=True
         )
         return other
@@ -88,7 +94,7 @@ def _choose(state: State, phase: str, key: str, chain: Chain, ranked: Sequence[C
     return None
 
 
-def _report_passed_default(state: State, phase: str, ranked: Sequence[Contender], winner: Contender) -> None:
+def _report_passed_default(state: State, phase: str, ranked: Sequence[PhaseCandidate], winner: PhaseCandidate) -> None:
     """Says so where the flags or the model rule out the backend that this card usually gets."""
     plain = ASSUMED.layers[0].spec.replace(form=phase, dtype=state.settings["dtype"])
     verdict = cached_decision(state.catalog, plain, (state.platform,), capture_request(state.catalog)).verdict
@@ -99,21 +105,21 @@ def _report_passed_default(state: State, phase: str, ranked: Sequence[Contender]
         return
     flag, new = flag_of(_BASE), winner.server_name or winner.candidate.name
     causes = [each.message for each in usual.says(Refuse)] or [f"{usual.candidate.name} {usual.rejections[0].message}"]
-    state.notebook.adjust(f"--{phase}-attention-backend", usual.server_name, new, causes[0], explicit=False)
+    state.findings.adjust(f"--{phase}-attention-backend", usual.server_name, new, causes[0], explicit=False)
     if not usual.says(GiveWay):
         message = f"The server may still take its default, {usual.server_name}, and fail, so launch_args names {new}"
-        state.notebook.warn("default_fails", flag, message)
+        state.findings.warn("default_fails", flag, message)
 
 
 def _explain_failure(
-    state: State, phase: str, flag: str, chain: Chain, asked: Sequence[Contender], other: Contender | None
+    state: State, phase: str, flag: str, chain: Chain, asked: Sequence[PhaseCandidate], other: PhaseCandidate | None
 ) -> None:
     instead = f"{flag} {other.server_name or other.candidate.name}" if other else ""
     refusals = {(name, effect) for each in asked for name, effect in each.effects if isinstance(effect, Refuse)}
     for name, refusal in sorted(refusals, key=str) if ANY not in chain else ():
         hints = [refusal.hint.rstrip("."), instead and f"use {instead}"]
         hint = ", or ".join(filter(None, hints))
-        state.notebook.error(name, refusal.flag or flag, refusal.message, hint[:1].upper() + hint[1:])
+        state.findings.error(name, refusal.flag or flag, refusal.message, hint[:1].upper() + hint[1:])
 
     # Of several, those for other hardware or forms say little.
     nearest = [each for each in asked if not {"hardware", "form"} & {one.code for one in each.rejections}]
@@ -135,7 +141,7 @@ def _explain_failure(
         hint = (
             " ".join([*([f"Use {instead}."] if other else []), *remedies]) or "Use another platform, or other settings"
         )
-        state.notebook.error(
+        state.findings.error(
             reasons[0][1].code if reasons else "no_backend",
             flag,
             f"{subject} serve {phase} on {state.platform.name}: {causes}",
@@ -143,13 +149,13 @@ def _explain_failure(
         )
 
 
-def _objections(contender: Contender, with_refusals: bool) -> list[Rejection]:
-    refusals = [Rejection("rule", f"is refused: {each.message}") for each in contender.says(Refuse) if with_refusals]
-    return contender.rejections + refusals
+def _objections(candidate: PhaseCandidate, with_refusals: bool) -> list[Rejection]:
+    refusals = [Rejection("rule", f"is refused: {each.message}") for each in candidate.says(Refuse) if with_refusals]
+    return candidate.rejections + refusals
 
 
-def _report_caveats(state: State, phase: str, key: str, winner: Contender) -> None:
-    name, warn = winner.candidate.name, state.notebook.warn
+def _report_caveats(state: State, phase: str, key: str, winner: PhaseCandidate) -> None:
+    name, warn = winner.candidate.name, state.findings.warn
     if winner.server_name is None:
         warn(
             "not_in_server",
@@ -159,7 +165,7 @@ def _report_caveats(state: State, phase: str, key: str, winner: Contender) -> No
     for note in (note for each in winner.assessments for note in each.notes if note.code in _CAVEATS):
         warn(note.code, flag_of(key), f"{name}: {note.message}")
     variable = SKIP_SOFTMAX[phase]
-    if variable in state.given.variables and variable not in [each.variable for each in winner.says(Claims)]:
+    if variable in state.user_flags.variables and variable not in [each.variable for each in winner.says(Claims)]:
         warn("no_effect", variable, f"It has no effect, because {phase} runs on {name}", "Unset it")
 
 
@@ -167,16 +173,16 @@ def choose_components(state: State, model: Model) -> dict[str, str]:
     """The map as given. Each entry, and each part of the model outside the two phases, must find a backend."""
     flag = "--component-attention-backends"
     chains: dict[str, Chain] = {}
-    for source in (state.settings["component_attention_backends"], state.given.components):
+    for source in (state.settings["component_attention_backends"], state.user_flags.components):
         try:
             chains |= parse_components(state.catalog, source)
         except AttentionError as error:
-            state.notebook.error("components", flag, str(error))
+            state.findings.error("components", flag, str(error))
     for layer, key in _component_layers(state, model, chains):
         request = capture_request(state.catalog, chain_text(chains[key]) if key else None, layer.component, layer.role)
         verdict = cached_decision(state.catalog, layer.spec, (state.platform,), request).verdict
         if not isinstance(verdict, Selection):
-            state.notebook.error(
+            state.findings.error(
                 "components",
                 flag,
                 _failure(verdict, chains.get(key or "", ())),
@@ -194,7 +200,7 @@ def _component_layers(state: State, model: Model, chains: Mapping[str, Chain]) -
     plain = ASSUMED.layers[0].spec.replace(causal=False, num_kv_heads=32, dtype=state.settings["dtype"])
     for key in (each for each in chains if each not in used):
         component, _, role = key.partition(".")
-        state.notebook.assumed.append(
+        state.findings.assumed.append(
             f"the component '{component}' exists, and has plain dense layers of head size 128"
         )
         yield Layer(plain, 1, component, "cross" if role.endswith("cross") else "self"), key

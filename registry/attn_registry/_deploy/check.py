@@ -12,15 +12,15 @@ from .._registry.registry import Registry
 from .._select.scope import registry_in_force
 from . import layout
 from .backends import choose_backends, choose_components
-from .contenders import Contender
+from .candidates import PhaseCandidate
 from .flags import FLAGS, PHASES
-from .given import FlagsLike, read_given
 from .graphs import resolve_graphs
 from .launch import launch_args
 from .model import find_model, on_one_rank, resolve_dtypes
 from .pages import check_chunks, default_chunk, resolve_pages
-from .report import Deployment, Notebook
+from .report import Deployment, Findings
 from .state import State
+from .user_flags import FlagsLike, read_user_flags
 
 _RESOLVED = (
     *("dtype", "kv_cache_dtype", "page_size", "chunked_prefill_size", "disable_radix_cache", "enable_mis"),
@@ -58,17 +58,17 @@ def check_each(
     registry: Registry | None = None,
 ) -> list[Deployment]:
     """The flags, the file and the model's config are read once for all."""
-    catalog, notebook = registry_in_force(registry)._catalog(), Notebook(strict)
-    given = read_given(flags, env, notebook)
-    model = find_model(given, notebook)
-    settings = {flag.key: given.values.get(flag.key, flag.default) for flag in FLAGS}
-    return [_check(State(catalog, each, given, notebook.copy(), dict(settings)), model) for each in platforms]
+    catalog, findings = registry_in_force(registry)._catalog(), Findings(strict)
+    user_flags = read_user_flags(flags, env, findings)
+    model = find_model(user_flags, findings)
+    settings = {flag.key: user_flags.values.get(flag.key, flag.default) for flag in FLAGS}
+    return [_check(State(catalog, each, user_flags, findings.copy(), dict(settings)), model) for each in platforms]
 
 
 def _check(state: State, model: Model) -> Deployment:
-    settings, notebook = state.settings, state.notebook
+    settings, findings = state.settings, state.findings
     if state.platform.source == "named":
-        notebook.assumed.append("each backend's packages are installed, at the versions that it was checked with")
+        findings.assumed.append("each backend's packages are installed, at the versions that it was checked with")
     if settings["chunked_prefill_size"] is None:
         settings["chunked_prefill_size"] = default_chunk(state.platform)
     for rule in layout.RULES:
@@ -85,17 +85,17 @@ def _check(state: State, model: Model) -> Deployment:
     resolved |= {f"cuda_graph_{phase}": graphs[phase]["backend"] for phase in PHASES}
     return Deployment(
         platform=state.platform.name,
-        errors=notebook.errors,
-        warnings=notebook.warnings,
-        changes=notebook.changes,
-        not_checked=list(dict.fromkeys(words[0] for words in state.given.others)),
-        assumed=list(dict.fromkeys(notebook.assumed)),
+        errors=findings.errors,
+        warnings=findings.warnings,
+        changes=findings.changes,
+        not_checked=list(dict.fromkeys(words[0] for words in state.user_flags.others)),
+        assumed=list(dict.fromkeys(findings.assumed)),
         resolved=resolved | {"cuda_graph_config": graphs, "component_attention_backends": components},
-        launch_args=[] if notebook.errors else launch_args(state, chosen, graphs, components),
+        launch_args=[] if findings.errors else launch_args(state, chosen, graphs, components),
     )
 
 
-def _backends(chosen: Mapping[str, Contender]) -> dict[str, Any]:
+def _backends(chosen: Mapping[str, PhaseCandidate]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     options: dict[str, dict[str, float]] = {}
     for phase in PHASES:

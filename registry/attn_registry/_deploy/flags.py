@@ -5,8 +5,8 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any
 
-from .._data.spec import FP8_DTYPES
 from .._data.text import fold
+from .._data.values import FP8_DTYPES
 from .values import Reader, as_given, choice, integer, json_object, sizes, switch, text
 
 PHASES = ("prefill", "decode")

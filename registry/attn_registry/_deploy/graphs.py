@@ -9,10 +9,10 @@ from .._data.rules import GraphOff
 from .._data.text import did_you_mean, fold, listed
 from .._models.layers import Model
 from .._select.assess import reassess
-from .contenders import Contender
+from .candidates import PhaseCandidate
 from .flags import PHASES, flag_of
-from .given import respelt
 from .state import State
+from .user_flags import respelt
 from .values import Reader, integer, shown, sizes, text
 
 #: "tc_piecewise" is SGLang 0.5.19's, and gone in 1.0.
@@ -30,7 +30,7 @@ def _shorthands(phase: str) -> dict[str, str]:
     return keys | extra if phase == "prefill" else keys
 
 
-def resolve_graphs(state: State, model: Model, chosen: Mapping[str, Contender]) -> dict[str, dict[str, Any]]:
+def resolve_graphs(state: State, model: Model, chosen: Mapping[str, PhaseCandidate]) -> dict[str, dict[str, Any]]:
     """By phase, the backend and every other key that was given."""
     from_json, graphs = _read_json(state), {}
     for phase in PHASES:
@@ -45,7 +45,7 @@ def resolve_graphs(state: State, model: Model, chosen: Mapping[str, Contender]) 
                 given[name] = flag_of(key), value
         for name, value in from_json.get(phase, {}).items():
             if name in given and given[name][1] != value:
-                state.notebook.adjust(*given[name], value, f"{_CONFIG} comes first", explicit=False)
+                state.findings.adjust(*given[name], value, f"{_CONFIG} comes first", explicit=False)
             given[name] = _CONFIG, value
 
         graph = graphs[phase] = {name: value for name, (_, value) in given.items()}
@@ -53,14 +53,14 @@ def resolve_graphs(state: State, model: Model, chosen: Mapping[str, Contender]) 
         graph["backend"] = _final_backend(state, model, phase, chosen.get(phase), flag, graph.get("backend"))
         if phase == "decode" and "bs" in graph:
             if "max_bs" in graph:
-                state.notebook.adjust(*given["max_bs"], max(graph["bs"]), "the list of sizes sets it", explicit=False)
+                state.findings.adjust(*given["max_bs"], max(graph["bs"]), "the list of sizes sets it", explicit=False)
             graph["max_bs"] = max(graph["bs"])
     return graphs
 
 
 def _read_json(state: State) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
-    error = state.notebook.error
+    error = state.findings.error
     for typed, values in (state.settings["cuda_graph_config"] or {}).items():
         if (phase := fold(str(typed))) not in PHASES:
             error("graph", _CONFIG, f"It has the unknown phase {shown(typed)}", f"Use {listed(PHASES)}")
@@ -87,7 +87,7 @@ def _read_json(state: State) -> dict[str, dict[str, Any]]:
             except AttentionError as failure:
                 error("value", _CONFIG, str(failure))
         if "tc_compiler" in own:
-            state.notebook.warn("version", _CONFIG, "Only SGLang 0.5 takes tc_compiler; it was removed in 1.0")
+            state.findings.warn("version", _CONFIG, "Only SGLang 0.5 takes tc_compiler; it was removed in 1.0")
     return found
 
 
@@ -95,10 +95,10 @@ def _backend(state: State, flag: str, phase: str, typed: object) -> str | None:
     backend, allowed = fold(str(typed)), ALLOWED_BACKENDS_PER_PHASE[phase]
     if backend not in allowed:
         message = f"The graph backend {shown(typed)} for {phase} is not allowed; allowed: {', '.join(allowed)}"
-        state.notebook.error("graph", flag, message, f"Use --cuda-graph-backend-{phase} {_default(state, phase)}")
+        state.findings.error("graph", flag, message, f"Use --cuda-graph-backend-{phase} {_default(state, phase)}")
         return None
     if typed != backend:
-        respelt(state.notebook, flag, repr(typed), repr(backend))
+        respelt(state.findings, flag, repr(typed), repr(backend))
     return backend
 
 
@@ -107,16 +107,16 @@ def _default(state: State, phase: str) -> str:
 
 
 def _final_backend(
-    state: State, model: Model, phase: str, winner: Contender | None, flag: str, typed: str | None
+    state: State, model: Model, phase: str, winner: PhaseCandidate | None, flag: str, typed: str | None
 ) -> str:
-    backend, notebook = typed or _default(state, phase), state.notebook
+    backend, findings = typed or _default(state, phase), state.findings
     reasons = sorted(_reasons_to_disable(state, model, phase, winner), key=lambda each: not each.forced)
     if backend == "full" and winner and state.platform.kind in ("cuda", "rocm") and not _capturable(winner):
         reasons.append(GraphOff(f"{winner.candidate.name} cannot be captured"))
         if typed and not reasons[0].forced:
-            notebook.error("graph", flag, reasons[-1].why, f"Use --cuda-graph-backend-{phase} breakable")
+            findings.error("graph", flag, reasons[-1].why, f"Use --cuda-graph-backend-{phase} breakable")
     if reasons and (typed is None or reasons[0].forced):
-        notebook.adjust(
+        findings.adjust(
             flag if flag != _CONFIG else f"--cuda-graph-backend-{phase}",
             backend,
             "disabled",
@@ -125,23 +125,23 @@ def _final_backend(
         )
         return "disabled"
     if backend == "tc_piecewise":
-        notebook.warn(
+        findings.warn(
             "version",
             flag,
             "Only SGLang 0.5 takes this backend: in 1.0, tc_piecewise was removed",
             "For 1.0, use breakable",
         )
     elif backend == "full" and phase == "prefill":
-        notebook.warn("experimental", flag, "The server calls full graphs in prefill experimental")
+        findings.warn("experimental", flag, "The server calls full graphs in prefill experimental")
     return backend
 
 
-def _capturable(winner: Contender) -> bool:
+def _capturable(winner: PhaseCandidate) -> bool:
     specs = ((each, each.setup.spec) for each in winner.assessments)
     return not any(reassess(each, spec.replace(needs=(*spec.needs, "cuda_graph"))).rejections for each, spec in specs)
 
 
-def _reasons_to_disable(state: State, model: Model, phase: str, winner: Contender | None) -> Iterator[GraphOff]:
+def _reasons_to_disable(state: State, model: Model, phase: str, winner: PhaseCandidate | None) -> Iterator[GraphOff]:
     settings = state.settings
     for each in winner.says(GraphOff) if winner else ():
         yield GraphOff(f"{phase} runs on {winner and winner.candidate.name}, and {each.why}", each.forced)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .._data.rules import GraphOff
-from .contenders import Contender
+from .candidates import PhaseCandidate
 from .flags import FLAGS, PHASES
 from .state import State
 from .values import switch
@@ -16,16 +16,16 @@ _ALWAYS = ("dtype", "page_size")
 
 def launch_args(
     state: State,
-    chosen: Mapping[str, Contender],
+    chosen: Mapping[str, PhaseCandidate],
     graphs: Mapping[str, Mapping[str, Any]],
     components: Mapping[str, str],
 ) -> list[str]:
-    stray = [words for words in state.given.others if not words[0].startswith("-")]
+    stray = [words for words in state.user_flags.others if not words[0].startswith("-")]
     words = [word for each in stray for word in each]
     words += [*_plain(state), *_backends(chosen), *_graphs(graphs)]
     if components:
         words += ["--component-attention-backends", json.dumps(components, separators=(",", ":"))]
-    return words + [word for each in state.given.others if each not in stray for word in _joined(each)]
+    return words + [word for each in state.user_flags.others if each not in stray for word in _joined(each)]
 
 
 def _joined(words: list[str]) -> list[str]:
@@ -39,18 +39,18 @@ def _joined(words: list[str]) -> list[str]:
 
 
 def _plain(state: State) -> Iterator[str]:
-    changed = {change.flag for change in state.notebook.changes}
+    changed = {change.flag for change in state.findings.changes}
     for flag in FLAGS:
         value = state.settings[flag.key]
         if "cuda_graph" in flag.key or "attention_backend" in flag.key or value is None:
             continue
         if flag.read is switch:
             yield from [flag.name] if value else [f"--no-{flag.name[2:]}"] if flag.default is None else []
-        elif flag.key in state.given.values or flag.key in _ALWAYS or flag.name in changed:
+        elif flag.key in state.user_flags.values or flag.key in _ALWAYS or flag.name in changed:
             yield from _joined([flag.name, str(value)])
 
 
-def _backends(chosen: Mapping[str, Contender]) -> list[str]:
+def _backends(chosen: Mapping[str, PhaseCandidate]) -> list[str]:
     names = {phase: each.server_name or each.candidate.name for phase, each in chosen.items()}
     if len(set(names.values())) == 1:
         return ["--attention-backend", names["decode"]]

@@ -38,27 +38,27 @@ def context_parallel_divides(state: State) -> None:
         tp, cp, dp = settings["tp_size"], settings["attn_cp_size"], settings["dp_size"]
         if tp % cp:
             message = f"--tp-size {tp} must be divisible by attn_cp_size {cp}"
-            state.notebook.error("divisible", "--attn-cp-size", message, f"Use --attn-cp-size {divisors(tp)}")
+            state.findings.error("divisible", "--attn-cp-size", message, f"Use --attn-cp-size {divisors(tp)}")
         else:
             message = (
                 f"With --enable-dp-attention, --tp-size {tp} must be divisible by dp_size {dp} x attn_cp_size {cp}"
             )
-            state.notebook.error("divisible", "--dp-size", message, f"Use --dp-size {divisors(tp // cp)}")
+            state.findings.error("divisible", "--dp-size", message, f"Use --dp-size {divisors(tp // cp)}")
 
 
 def decode_parallel_divides(state: State) -> None:
     size, ranks = state.settings["dcp_size"], attention_ranks(state)
     if ranks % size and state.known("tp_size", "dp_size", "attn_cp_size"):
         message = f"The {ranks} ranks that share a request's heads must be evenly divisible by dcp_size {size}"
-        state.notebook.error("divisible", "--dcp-size", message, f"Use --dcp-size {divisors(ranks)}")
+        state.findings.error("divisible", "--dcp-size", message, f"Use --dcp-size {divisors(ranks)}")
     if size > 1 and state.settings["enable_prefill_cp"]:
-        state.notebook.error(
+        state.findings.error(
             "conflict", "--dcp-size", "It excludes --enable-prefill-cp", "Use --dcp-size 1, or drop that flag"
         )
 
 
 def decode_parallel_exchange(state: State) -> None:
-    settings, platform, error = state.settings, state.platform, state.notebook.error
+    settings, platform, error = state.settings, state.platform, state.findings.error
     if not state.known("dcp_size", "dcp_comm_backend"):
         return
     sharded, blackwell = settings["dcp_size"] > 1, (platform.sm or 0) // 10 == 10
@@ -70,7 +70,7 @@ def decode_parallel_exchange(state: State) -> None:
         message = f"fi_a2a takes SM10x cards in one MNNVL domain, not {platform.hardware}"
         error("hardware", "--dcp-comm-backend", message, f"Use --dcp-comm-backend {usual}")
     elif exchange == "fi_a2a":
-        state.notebook.assumed.append("the ranks of --dcp-size share one node or one MNNVL fabric")
+        state.findings.assumed.append("the ranks of --dcp-size share one node or one MNNVL fabric")
     if settings["dcp_replicate_q_proj"] and not sharded:
         error("dcp", "--dcp-replicate-q-proj", "It requires --dcp-size > 1", "Use --no-dcp-replicate-q-proj")
     elif settings["dcp_replicate_q_proj"] and exchange == "ag_rs":

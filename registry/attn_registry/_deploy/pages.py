@@ -8,7 +8,7 @@ from .._data.rules import Pages
 from .._data.text import listed, sizes_text
 from .._select.assess import Assessment, reassess
 from .._select.cache_layout import agree_on_cache
-from .contenders import Contender
+from .candidates import PhaseCandidate
 from .state import State
 
 
@@ -21,7 +21,7 @@ def default_chunk(platform: Platform) -> int | None:
     )
 
 
-def resolve_pages(state: State, chosen: Mapping[str, Contender]) -> None:
+def resolve_pages(state: State, chosen: Mapping[str, PhaseCandidate]) -> None:
     settings, winners = state.settings, list(chosen.values())
     rules = {each.candidate.name: rule for each in winners for rule in each.says(Pages)}
     all_rules = [rule for each in winners for rule in each.says(Pages)]
@@ -45,7 +45,7 @@ def resolve_pages(state: State, chosen: Mapping[str, Contender]) -> None:
     if size is None or not kept(size):
         if not options:
             wants = "; ".join(f"{name} takes {sizes_text(rule.sizes)}" for name, rule in rules.items())
-            state.notebook.error(
+            state.findings.error(
                 "page_size", "--page-size", f"No page size suits both phases: {wants}", "Use one backend for both"
             )
             return
@@ -55,10 +55,10 @@ def resolve_pages(state: State, chosen: Mapping[str, Contender]) -> None:
         state.change("page_size", new, wants if rules else "the backends take no smaller page")
     if objections := _objections(winners, settings["page_size"]):
         hint = f"Use --page-size {working[0]}" if working else "Use one backend for both phases"
-        state.notebook.error("page_size", "--page-size", "; ".join(objections), hint)
+        state.findings.error("page_size", "--page-size", "; ".join(objections), hint)
 
 
-def _objections(winners: Sequence[Contender], size: int) -> list[str]:
+def _objections(winners: Sequence[PhaseCandidate], size: int) -> list[str]:
     found: list[str] = []
     # Each kind of layer has a cache of its own, which both phases read.
     for readers in zip(*(each.assessments for each in winners), strict=True):
@@ -79,10 +79,10 @@ def check_chunks(state: State) -> None:
     if not state.known("page_size", "chunked_prefill_size") or not page or settings["disaggregation_mode"] == "decode":
         return
     if chunk is None and page > 1:
-        state.notebook.assumed.append(
+        state.findings.assumed.append(
             "the server's own chunked prefill size, which it takes from the host's memory, fits the page"
         )
     elif chunk is not None and chunk > 0 and chunk % page:
         message = f"chunked_prefill_size {chunk} must be divisible by page_size {page}"
         hint = f"Use --chunked-prefill-size {max(1, chunk // page) * page}"
-        state.notebook.error("divisible", "--chunked-prefill-size", message, hint)
+        state.findings.error("divisible", "--chunked-prefill-size", message, hint)

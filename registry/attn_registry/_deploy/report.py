@@ -1,4 +1,4 @@
-"""The result of a check, and the notebook that the rules write it in."""
+"""The result of a check, and the findings that the rules write it in."""
 
 import copy
 from dataclasses import asdict, dataclass, field
@@ -58,14 +58,14 @@ class Deployment:
 
 
 @dataclass
-class Notebook:
+class Findings:
     strict: bool
     errors: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     assumed: list[str] = field(default_factory=list)
 
-    def copy(self) -> "Notebook":
+    def copy(self) -> "Findings":
         return copy.deepcopy(self)
 
     def error(self, code: str, flag: str, message: str, hint: str = "") -> None:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
 from .._data.errors import AttentionError
-from .._data.spec import INT32_MAX
 from .._data.text import did_you_mean, fold, listed
+from .._data.values import INT32_MAX
 
 Reader: TypeAlias = Callable[[str, Any], Any]
 

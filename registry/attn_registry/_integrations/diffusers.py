@@ -18,9 +18,9 @@ from .._data.errors import AttentionError
 from .._data.spec import Spec
 from .._data.text import listed
 from ..toolkit import Call
+from .component import Component
 from .diffusers_stock import stock_forward
-from .parts import Installation, SiteFor, UnreachableError, names_used_by, place_of
-from .site import Kind, Site
+from .parts import ComponentFor, Installation, UnreachableError, names_used_by, place_of
 from .structure import Structure
 from .structured import attend_structured
 
@@ -28,7 +28,7 @@ _WAYS_TO_SDPA = {"scaled_dot_product_attention", "dispatch_attention_fn"}
 _PARALLEL = "Diffusers' context parallelism is on, and that is each of its own backends' job"
 
 
-ModelSite = Site
+ModelComponent = Component
 
 
 def component_of(model: nn.Module) -> str | None:
@@ -38,8 +38,8 @@ def component_of(model: nn.Module) -> str | None:
     return next((name for word, name in words.items() if word in kind), None)
 
 
-def prepare(model: nn.Module, site_for: SiteFor) -> Installation:
-    sites: dict[nn.Module, Site] = {}
+def prepare(model: nn.Module, component_for: ComponentFor) -> Installation:
+    components: dict[nn.Module, Component] = {}
     processors: dict[int, Any] = {}
     others = set()
     for module in model.modules():
@@ -47,24 +47,28 @@ def prepare(model: nn.Module, site_for: SiteFor) -> Installation:
         if getattr(processor, "_parallel_config", None) is not None:
             raise AttentionError(f"enable cannot take {type(model).__name__}: {_PARALLEL}. Use attn_registry.parallel.")
         if _WAYS_TO_SDPA & names_used_by(module if processor is None else processor):
-            sites[module] = site_for(None, "cross" if getattr(module, "is_cross_attention", False) else "self")
+            components[module] = component_for(
+                None, "cross" if getattr(module, "is_cross_attention", False) else "self"
+            )
             processors |= {id(processor): processor} if hasattr(processor, "_attention_backend") else {}
         elif processor is not None:
             others.add(type(processor).__name__)
     causes = [f"{name} does not call torch's scaled_dot_product_attention" for name in sorted(others)]
-    if not sites:
+    if not components:
         raise UnreachableError(listed(causes, "and") if causes else "it has no attention layer")
-    for module, site in sites.items():
+    for module, component in components.items():
         heads, width = getattr(module, "heads", None), getattr(getattr(module, "to_q", None), "out_features", None)
         if isinstance(heads, int) and isinstance(width, int) and (place := place_of(module, model)):
-            site.bind(Spec(num_heads=heads, head_size=width // heads, dtype=place[1]), *place)
-    return Installation(lambda: _switch(sites, list(processors.values())), causes)
+            component.bind(Spec(num_heads=heads, head_size=width // heads, dtype=place[1]), *place)
+    return Installation(lambda: _switch(components, list(processors.values())), causes)
 
 
-def _switch(sites: dict[nn.Module, Site], processors: list[Any]) -> Callable[[], None]:
+def _switch(components: dict[nn.Module, Component], processors: list[Any]) -> Callable[[], None]:
     # Whichever backend the process has chosen, these processors go to SDPA.
     changes: list[tuple[Any, str, Any]] = [(each, "_attention_backend", "native") for each in processors]
-    changes += [(each, "forward", partial(_forward, each, site, _unrouted(each))) for each, site in sites.items()]
+    changes += [
+        (each, "forward", partial(_forward, each, component, _unrouted(each))) for each, component in components.items()
+    ]
     before = [vars(owner).get(name, _switch) for owner, name, _ in changes]
     for owner, name, value in changes:
         vars(owner)[name] = value
@@ -84,11 +88,13 @@ def _unrouted(module: nn.Module) -> Any:
     return own.args[2] if isinstance(own, partial) and own.func is _forward else own
 
 
-def _forward(module: nn.Module, site: Site, own: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+def _forward(
+    module: nn.Module, component: Component, own: Callable[..., Any], /, *arguments: Any, **options: Any
+) -> Any:
     processor = getattr(module, "processor", None)
     if getattr(processor, "_parallel_config", None) is not None:
         raise AttentionError(f"{_PARALLEL}. Disable the handle first.")
-    mode, compiling = _Routed(site), torch.compiler.is_compiling()
+    mode, compiling = _Routed(component), torch.compiler.is_compiling()
     if not compiling and (stock := stock_forward(own, processor, options, mode.attend)):
         result = stock(*arguments, **options)
     else:
@@ -103,9 +109,9 @@ def _forward(module: nn.Module, site: Site, own: Callable[..., Any], /, *argumen
 
 
 class _Routed(TorchFunctionMode):
-    def __init__(self, site: Site) -> None:
+    def __init__(self, component: Component) -> None:
         super().__init__()
-        self.site, self.called = site, False
+        self.component, self.called = component, False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is Tensor.unflatten:
@@ -114,18 +120,18 @@ class _Routed(TorchFunctionMode):
         if function is not scaled_dot_product_attention:
             return function(*args, **kwargs or {})
         if torch.compiler.is_compiling():
-            return _sdpa(self.site, *args, **kwargs or {})
+            return _sdpa(self.component, *args, **kwargs or {})
         return self.attend(*args, **kwargs or {})
 
     def attend(self, *arguments: Any, **options: Any) -> Tensor:
         self.called = True
         # A backend may call SDPA itself, and the module around this one may be routed too.
         with torch._C.DisableTorchFunction():
-            return _sdpa(self.site, *arguments, **options)
+            return _sdpa(self.component, *arguments, **options)
 
 
 def _sdpa(
-    site: Site,
+    component: Component,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -138,7 +144,7 @@ def _sdpa(
     """With the meaning of torch's function, on (batch, heads, length, size)."""
     if query.ndim == key.ndim == 3:
         mask = attn_mask[:, None] if attn_mask is not None and attn_mask.ndim == 3 else attn_mask
-        return _sdpa(site, query[:, None], key[:, None], value[:, None], mask, dropout_p, is_causal, scale)[:, 0]
+        return _sdpa(component, query[:, None], key[:, None], value[:, None], mask, dropout_p, is_causal, scale)[:, 0]
     if query.ndim != 4:
         raise AttentionError(f"The model attends over a tensor of {query.ndim} axes, and enable takes 3 or 4.")
     q, k, v, mask = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attn_mask
@@ -147,16 +153,16 @@ def _sdpa(
     if is_causal and q.shape[1] != k.shape[1]:
         # torch's causal rule is aligned top-left.
         mask, is_causal = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool, device=q.device).tril(), False
-    if mask is None and not dropout_p:
-        return site.repeat(q, k, v, is_causal, scale).transpose(1, 2)
 
     call = Call(q, k, v, dropout=dropout_p)
     padding = mask is not None and mask.dtype == torch.bool and mask.shape == (len(q), 1, 1, k.shape[1])
     if mask is not None and padding and not is_causal and not torch.compiler.is_compiling():
         given = mask
-        return attend_structured(site, call, _padding(given, q.shape[1]), scale, None, lambda: given).transpose(1, 2)
+        return attend_structured(
+            component, call, _padding(given, q.shape[1]), {"scale": scale}, lambda: given
+        ).transpose(1, 2)
     call.mask = mask
-    return site.attend(Kind.of(call, is_causal, scale, None), call).transpose(1, 2)
+    return component.attend(call, {"causal": is_causal, "scale": scale}).transpose(1, 2)
 
 
 def _padding(mask: Tensor, q_len: int) -> Structure:

@@ -16,9 +16,9 @@ from .._select.parsing import ANY, ComponentsLike, OptionsLike, RequestLike
 from .._select.request import Request, capture_request
 from .._select.scope import current_scope, entered, registry_in_force
 from .._select.settings import Settings
+from .component import Component
 from .handle import Handle
 from .parts import Installation, UnreachableError
-from .site import Site
 
 _DENOISERS = r"(transformer|unet|prior|decoder|denoiser)(_.*)?"
 
@@ -47,13 +47,13 @@ def enable(
     if None in parts and _is("transformers", "PreTrainedModel", parts[None]):
         settings = _with_usual_names(settings, parts[None])
 
-    sites: list[Site] = []
+    patched: list[Component] = []
     installations, unreached = [], []
     # Everything is bound before anything is changed, so that a failure leaves the model as it was.
     with entered(settings=(settings, *current_scope().settings)):
         for name, part in parts.items():
             try:
-                installations.append(found := _prepare(registry, name, part, sites))
+                installations.append(found := _prepare(registry, name, part, patched))
                 unreached += [f"{name}: {each}" if name else each for each in found.unreached]
             except UnreachableError as cause:
                 if name is None:
@@ -69,7 +69,7 @@ def enable(
         warnings.warn(
             f"Some attention keeps running as it did. {'; '.join(unreached)}.", AttentionWarning, stacklevel=2
         )
-    return Handle(sites, [each.apply() for each in installations], unreached)
+    return Handle(patched, [each.apply() for each in installations], unreached)
 
 
 def _is(library: str, name: str, model: object) -> bool:
@@ -109,23 +109,23 @@ def _with_usual_names(settings: Settings, model: nn.Module) -> Settings:
     )
 
 
-def _prepare(registry: Registry, name: str | None, model: nn.Module, sites: list[Site]) -> Installation:
+def _prepare(registry: Registry, name: str | None, model: nn.Module, components: list[Component]) -> Installation:
     # Only the library that the model comes from is imported.
     adapter = importlib.import_module(
         ".transformers" if _is("transformers", "PreTrainedModel", model) else ".diffusers", __package__
     )
     whole = name or current_scope().component or adapter.component_of(model)
-    made: dict[tuple[str | None, str], Site] = {}
+    made: dict[tuple[str | None, str], Component] = {}
 
-    def site_for(component: str | None, role: str) -> Site:
-        if (key := (whole or component, role)) not in made:
-            made[key] = adapter.ModelSite(
+    def component_for(part: str | None, role: str) -> Component:
+        if (key := (whole or part, role)) not in made:
+            made[key] = adapter.ModelComponent(
                 registry, _request(registry, *key, auxiliary=bool(name and not re.fullmatch(_DENOISERS, name)))
             )
         return made[key]
 
-    installation: Installation = adapter.prepare(model, site_for)
-    sites += made.values()
+    installation: Installation = adapter.prepare(model, component_for)
+    components += made.values()
     return installation
 
 

@@ -3,38 +3,42 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+from .._batch.metadata import checked_metadata
 from .._data.selection import Selection
 from .._data.text import escaped
-from .._run.step import checked_metadata
-from .site import Site, declared_metadata
+from .component import Component, declared_metadata
 
 
 class Handle:
     """What `enable` did to one model. As a context manager, it undoes that on exit."""
 
-    def __init__(self, sites: Sequence[Site], restores: list[Callable[[], None]], unreached: Sequence[str]) -> None:
-        self._sites, self._restores = sites, restores
+    def __init__(
+        self, components: Sequence[Component], restores: list[Callable[[], None]], unreached: Sequence[str]
+    ) -> None:
+        self._components, self._restores = components, restores
         #: The attention in the model that still runs as it did, and why.
         self.unreached = list(unreached)
 
     @property
     def selections(self) -> list[Selection]:
         """One for each kind of layer that has been bound so far, for the device and dtype that it last ran in."""
-        return list(dict.fromkeys(each.selection for site in self._sites for each in site.bindings()))
+        return list(
+            dict.fromkeys(each.selection for component in self._components for each in component.bound_layers())
+        )
 
     def set_metadata(self, metadata: Mapping[str, Any] | None = None, /, **entries: Any) -> None:
         """Set per-step facts, until the next such call. Each backend gets those that it declares."""
         given = {**(metadata or {}), **entries}
-        bindings = [each for site in self._sites for each in site.bindings()]
-        known = {name for each in bindings for name in declared_metadata(each)}
-        for binding in sorted(bindings, key=lambda each: not declared_metadata(each)):
+        layers = [each for component in self._components for each in component.bound_layers()]
+        known = {name for each in layers for name in declared_metadata(each)}
+        for bound in sorted(layers, key=lambda each: not declared_metadata(each)):
             # A name that no backend knows is an error, in the words of one that takes metadata.
             own = {
-                name: value for name, value in given.items() if name in declared_metadata(binding) or name not in known
+                name: value for name, value in given.items() if name in declared_metadata(bound) or name not in known
             }
-            checked_metadata(binding.routes[0], own)
-        for site in self._sites:
-            site.set_metadata(given)
+            checked_metadata(bound.chosen.declaration, own)
+        for component in self._components:
+            component.set_metadata(given)
 
     def disable(self) -> None:
         """Give the model back the attention that it had."""

@@ -10,10 +10,10 @@ from typing import TypeAlias
 import torch
 from torch import nn
 
-from .site import Site
+from .component import Component
 
 #: From a component's name within one model, or None, and a role.
-SiteFor: TypeAlias = Callable[[str | None, str], Site]
+ComponentFor: TypeAlias = Callable[[str | None, str], Component]
 
 
 @dataclass

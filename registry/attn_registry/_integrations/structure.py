@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._data.spec import Window
+from .._data.pattern import Window
 
 
 class Part(NamedTuple):
@@ -46,8 +46,6 @@ class Structure:
     written: Tensor | int | None = None
     #: The varlen plans made for it so far.
     plans: dict[Any, Any] = field(default_factory=dict)
-    #: Where an earlier layer's call with `key_mask` went. The next layers' calls need no more checks.
-    routes: dict[Any, Any] = field(default_factory=dict)
 
     @cached_property
     def keys(self) -> slice:
@@ -64,6 +62,11 @@ class Structure:
         left, right = self.window
         cuts_left = left is not None and self.keys.stop - self.keys.start - 1 > left
         return self.window if cuts_left or (not self.causal and right is not None and self.q_len - 1 > right) else None
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        """What a spec can say of it, for a call over `keys`."""
+        return {"causal": self.causal, "window": self.cutting_window}
 
     @cached_property
     def key_mask(self) -> Tensor | None:

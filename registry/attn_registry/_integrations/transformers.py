@@ -8,14 +8,14 @@ from transformers import PreTrainedModel
 
 from .._data.errors import AttentionError
 from .._models.layers import Layer, read_model
-from .parts import Installation, SiteFor, UnreachableError, names_used_by, place_of
-from .site import Site
-from .transformers_call import IMPLEMENTATION, SITE, register, why_unreachable
+from .component import Component
+from .parts import ComponentFor, Installation, UnreachableError, names_used_by, place_of
+from .transformers_call import COMPONENT, IMPLEMENTATION, register, why_unreachable
 
 _CROSS = ("cross", "encoder_attn", "encdecattention")
 
 
-class ModelSite(Site):
+class ModelComponent(Component):
     def __init__(self, *arguments: Any) -> None:
         # An enabled model may be unpickled in a process that has never heard of our name.
         register()
@@ -79,7 +79,7 @@ def other_names(model: Any) -> dict[str, str]:
     return found
 
 
-def prepare(model: Any, site_for: SiteFor) -> Installation:
+def prepare(model: Any, component_for: ComponentFor) -> Installation:
     places = list(_places(model))
     owners = {
         type(each.owner) for each in places if each.calls_us or not type(each.owner)._can_set_attn_implementation()
@@ -90,8 +90,8 @@ def prepare(model: Any, site_for: SiteFor) -> Installation:
         raise UnreachableError(
             next(iter(causes.values()), "it has no layer that calls Transformers' attention interface")
         )
-    sites = {each.module: site_for(each.component, each.role) for each in callers}
-    _bind(model, callers, sites)
+    components = {each.module: component_for(each.component, each.role) for each in callers}
+    _bind(model, callers, components)
 
     left = {id(each.owner.config) for each in places if type(each.owner) in causes}
     held = (vars(each.module).get("config") for each in places if type(each.owner) not in causes)
@@ -101,10 +101,10 @@ def prepare(model: Any, site_for: SiteFor) -> Installation:
             f"it shares its config with a part that cannot be switched: {next(iter(causes.values()))}"
         )
     unreached = [f"{kind.__name__}: {cause}" for kind, cause in causes.items()]
-    return Installation(lambda: _switch(list(configs.values()), sites), sorted(unreached))
+    return Installation(lambda: _switch(list(configs.values()), components), sorted(unreached))
 
 
-def _bind(model: Any, callers: list[_Place], sites: dict[nn.Module, Site]) -> None:
+def _bind(model: Any, callers: list[_Place], components: dict[nn.Module, Component]) -> None:
     """The kinds of layer that the config shows."""
     try:
         layers: tuple[Layer, ...] = read_model(model.config.to_dict()).layers
@@ -113,24 +113,24 @@ def _bind(model: Any, callers: list[_Place], sites: dict[nn.Module, Site]) -> No
     for layer in layers:
         own = [each for each in callers if (each.component, each.role) == (layer.component, layer.role)]
         if own and (place := place_of(own[0].module, model)):
-            sites[own[0].module].bind(layer.spec, *place)
+            components[own[0].module].bind(layer.spec, *place)
 
 
-def _switch(configs: list[Any], sites: dict[nn.Module, Site]) -> Callable[[], None]:
+def _switch(configs: list[Any], components: dict[nn.Module, Component]) -> Callable[[], None]:
     # The public setter also changes nested configs, whether or not their models can follow.
     before = [each._attn_implementation_internal for each in configs]
-    outer = {module: vars(module).get(SITE) for module in sites}
+    outer = {module: vars(module).get(COMPONENT) for module in components}
     for config in configs:
         config._attn_implementation_internal = IMPLEMENTATION
-    for module, site in sites.items():
-        setattr(module, SITE, site)
+    for module, component in components.items():
+        setattr(module, COMPONENT, component)
 
     def restore() -> None:
-        if any(vars(module).get(SITE) is not site for module, site in sites.items()):
+        if any(vars(module).get(COMPONENT) is not component for module, component in components.items()):
             raise AttentionError("The model was enabled again later. Disable that handle first.")
         for config, implementation in zip(configs, before, strict=True):
             config._attn_implementation_internal = implementation
-        for module, site in outer.items():
-            delattr(module, SITE) if site is None else setattr(module, SITE, site)
+        for module, component in outer.items():
+            delattr(module, COMPONENT) if component is None else setattr(module, COMPONENT, component)
 
     return restore

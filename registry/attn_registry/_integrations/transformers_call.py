@@ -13,14 +13,14 @@ from .._select.config import environment
 from .._select.request import capture_request
 from .._select.scope import current_scope
 from ..toolkit import Call, visible_keys
-from .site import Kind, Site
+from .component import Component
 from .structure import Structure
 from .structured import attend_structured
 from .transformers_masks import dense, make_mask, structure_of
 
 # Transformers gives meaning to parts of this name: it must not contain "flash", "sdpa" or "/".
 IMPLEMENTATION = "attn_registry"
-SITE = "_attn_registry_site"
+COMPONENT = "_attn_registry_component"
 
 # Transformers forwards many keywords that mean nothing to attention. These do, and we cannot honour them.
 _REFUSED = frozenset({"head_mask", "indices", "block_indices", "block_table", "output_attentions"})
@@ -70,14 +70,14 @@ def _why_no_model_of(module: str) -> str | None:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _site_in_force() -> Site:
+def _component_in_force() -> Component:
     """For a model that was loaded under our name. It follows the settings, as a one-off call does."""
     scope = current_scope()
     catalog = scope.registry._catalog()
-    site: Site = scope.memo.fetch(
-        ("site", catalog, environment()), lambda: Site(scope.registry, capture_request(catalog))
+    component: Component = scope.memo.fetch(
+        ("by name", catalog, environment()), lambda: Component(scope.registry, capture_request(catalog))
     )
-    return site
+    return component
 
 
 def _attend(
@@ -104,7 +104,7 @@ def _attend(
                 f"{type(module).__name__} passed '{name}', which attn-registry does not implement. "
                 "Disable the handle for this call, or use attn_implementation='eager'."
             )
-    site: Site = getattr(module, SITE, None) or _site_in_force()
+    component: Component = getattr(module, COMPONENT, None) or _component_in_force()
     q, k, v, mask = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attention_mask
     sinks = sinks if s_aux is None else s_aux
     eager = not torch.compiler.is_compiling()
@@ -122,7 +122,9 @@ def _attend(
         )
     if structure is not None and position_bias is None:
         call, as_mask = Call(q, k, v, sinks=sinks, dropout=dropout), partial(_as_mask, mask, causal, q, k, offsets)
-        return attend_structured(site, call, structure, scaling, softcap, as_mask).contiguous(), None
+        return attend_structured(
+            component, call, structure, {"scale": scaling, "softcap": softcap}, as_mask
+        ).contiguous(), None
 
     if mask is not None or offsets is not None:
         mask, causal = _as_mask(mask, causal, q, k, offsets), False
@@ -130,11 +132,8 @@ def _attend(
         # An empty static cache: the keys past the queries are unwritten slots, not a prefix.
         k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
         position_bias = None if position_bias is None else position_bias[..., : q.shape[1]]
-    if mask is position_bias is sinks is None and not (softcap or dropout):
-        return site.repeat(q, k, v, causal, scaling).contiguous(), None
-
     call = Call(q, k, v, _with_bias(mask, position_bias), sinks, dropout=dropout)
-    return site.attend(Kind.of(call, causal, scaling, softcap), call).contiguous(), None
+    return component.attend(call, {"causal": causal, "scale": scaling, "softcap": softcap}).contiguous(), None
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from .._data.errors import AttentionError
-from .._data.spec import DTYPES, Spec, finite, whole
+from .._data.spec import Spec
 from .._data.text import listed
+from .._data.values import DTYPES, finite, whole
 
 _HEADS = ("num_attention_heads", "n_head", "num_heads", "n_heads", "attention_heads")
 _LAYERS = ("num_hidden_layers", "n_layer", "num_layers", "n_layers", "depth")

@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from .._data.errors import AttentionError
-from .._data.spec import FORMS, PAGED_FORMS, Spec, whole
+from .._data.spec import Spec
 from .._data.text import listed, one_of
+from .._data.values import FORMS, PAGED_FORMS, whole
 from .layers import Model, read_model
 from .source import load_config
 

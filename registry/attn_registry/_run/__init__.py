@@ -1,1 +1,1 @@
-"""Running the chosen backend: the bound module, plans and the one-off calls."""
+"""Running the chosen backend. The entry points are here, and the folders are its stages."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._data.errors import AttentionError
 from ..toolkit import merge_stacked
-from .checks import require_tensor
+from .binding.shapes import require_tensor
 
 
 def merge_attention(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> tuple[Tensor, Tensor]:

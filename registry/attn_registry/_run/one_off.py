@@ -6,27 +6,21 @@ from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .._data.errors import AttentionError
-from .._data.frozen import freeze
-from .._data.spec import FP8_DTYPES, Spec
-from .._select.config import environment
+from .._batch.integers import Ints, Table
+from .._batch.sequences import read_on_host
+from .._data.options import PLAN_OPTIONS
 from .._select.parsing import RequestLike
-from .._select.request import capture_request
-from .._select.scope import current_scope
 from ..toolkit import Call
-from .binder import Binder, binder_for
-from .call import attend
-from .checks import check_query_dtype, check_ranks
-from .dtypes import TORCH_DTYPES
-from .plan import Plan
-from .sequences import Ints, Table, read_sequences
-from .shortcuts import signature
+from .binding.inferred import layers_in_force
+from .calling.attend import attend
+from .planning.plan import Plan
 
 P = ParamSpec("P")
 WindowLike = Sequence[int | None] | None
 
-_FP8 = {TORCH_DTYPES[name]: name for name in FP8_DTYPES}
+_WHY_UNTRACED = "one-off attention calls read the settings in force; use attn_registry.Attention"
 
 
 def untraced(function: Callable[P, Any]) -> Callable[P, Any]:
@@ -34,9 +28,8 @@ def untraced(function: Callable[P, Any]) -> Callable[P, Any]:
 
     @wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            reason = "one-off attention calls read the settings in force; use attn_registry.Attention"
-            return torch.compiler.disable(function, reason=reason)(*args, **kwargs)
+        if is_dynamo_compiling():
+            return torch.compiler.disable(function, reason=_WHY_UNTRACED)(*args, **kwargs)
         return function(*args, **kwargs)
 
     return wrapper
@@ -58,30 +51,40 @@ def attention(
     return_lse: bool = False,
     backend: RequestLike = None,
 ) -> Any:
-    """Attention over (batch, length, heads, head size) tensors. Returns the output, or `(out, lse)`."""
-    key = None
-    if mask is sinks is alibi_slopes is None and not (return_lse or dropout) and (shapes := signature(q, k, v)):
-        scope = current_scope()
-        key = (shapes, causal, scale, window, softcap, backend, scope.registry._catalog(), environment())
-        try:
-            if (known := scope.shortcuts.get(key)) is not None:
-                return known.run(q, k, v)
-        except TypeError:
-            key = None  # A list is no key.
+    """Attention over a batch of sequences of equal lengths.
+
+    Query `i` sits at position `p = i + Lk - Lq` among the keys. A query that sees no key gives 0.
+
+    Args:
+        q: (B, Lq, H, D) queries. Strided views are fine, here and for `k` and `v`.
+        k: (B, Lk, Hkv, D) keys. Query head `h` reads KV head `h // (H / Hkv)`.
+        v: (B, Lk, Hkv, Dv) values.
+        mask: Boolean (True attends) or additive, broadcastable to (B, H, Lq, Lk), on top of the other rules.
+        dropout: The share of attention weights to drop.
+        causal: A query sees no key after `p`. By default, False.
+        scale: The factor for `q . k`; by default `1 / sqrt(D)`.
+        window: `(left, right)` keeps keys `p - left` to `p + right`, both included. A side of None is unbounded.
+        softcap: Scores become `softcap * tanh(score / softcap)`.
+        sinks: (H,) logits that join the softmax's denominator.
+        alibi_slopes: (H,) slopes; the score for key `j` falls by `slope * abs(p - j)`.
+        return_lse: Also return the log-sum-exp of the scores.
+        backend: A name, or a chain such as "triton/auto". By default, the settings in force decide.
+
+    Returns:
+        The (B, Lq, H, Dv) output; or `(out, lse)`, with a float32 (B, Lq, H) LSE in natural log.
+
+    Raises:
+        NoBackendError: No backend that the request accepts can serve this call.
+        AttentionError: An argument has the wrong shape, dtype, device or value.
+    """
     call = Call(q, k, v, mask, sinks, alibi_slopes, return_lse, dropout)
-    return _dense(call, key, causal, scale, window, softcap, backend)
+    options = {"causal": causal, "scale": scale, "window": window, "softcap": softcap}
+    # Only a graph needs the break that `_attend` makes, and the way through it would cost a microsecond.
+    if is_dynamo_compiling():
+        return _attend(call, options, backend)
+    return attend(layers_in_force(backend), call, None, options)
 
 
-@untraced
-def _dense(call: Call, key: tuple[Any, ...] | None, *options: Any) -> Any:
-    binder = binder_of_call("dense", call, *options)
-    result = attend(binder, call, None)
-    if key is not None and (known := binder.shortcuts.get(key[0])) is not None:
-        current_scope().shortcuts.put(key, known)
-    return result
-
-
-@untraced
 def varlen_attention(
     q: Tensor,
     k: Tensor,
@@ -99,14 +102,36 @@ def varlen_attention(
     return_lse: bool = False,
     backend: RequestLike = None,
 ) -> Any:
-    """Attention over sequences packed as (tokens, heads, head size). The offsets run from 0 to the total."""
+    """Attention over sequences of any lengths, packed end to end. Each sequence is attended as by `attention`.
+
+    Args:
+        q: (T, H, D) queries.
+        k: (Tk, Hkv, D) keys.
+        v: (Tk, Hkv, Dv) values.
+        cu_seqlens_q: (B + 1,) offsets of the sequences' queries, from 0 to T: a list, or an int32 or int64 tensor.
+        cu_seqlens_k: (B + 1,) offsets of their keys, from 0 to Tk.
+        dropout: The share of attention weights to drop.
+        causal: A query sees no key after its own position. By default, False.
+        scale: The factor for `q . k`; by default `1 / sqrt(D)`.
+        window: `(left, right)`: how many keys a query sees on each side of its position.
+        softcap: Scores become `softcap * tanh(score / softcap)`.
+        sinks: (H,) logits that join the softmax's denominator.
+        alibi_slopes: (H,) slopes of the ALiBi bias.
+        return_lse: Also return the log-sum-exp of the scores.
+        backend: A name, or a chain such as "triton/auto". By default, the settings in force decide.
+
+    Returns:
+        The (T, H, Dv) output; or `(out, lse)`, with a float32 (T, H) LSE in natural log.
+
+    Raises:
+        NoBackendError: No backend that the request accepts can serve this call.
+        AttentionError: An argument has the wrong shape, dtype, device or value.
+    """
     call = Call(q, k, v, None, sinks, alibi_slopes, return_lse, dropout)
-    binder = binder_of_call("varlen", call, causal, scale, window, softcap, backend)
-    sequences = read_sequences(binder.spec, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-    return attend(binder, call, Plan(binder, sequences, None, None))
+    options = {"form": "varlen", "causal": causal, "scale": scale, "window": window, "softcap": softcap}
+    return _attend(call, options, backend, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
 
 
-@untraced
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -127,85 +152,44 @@ def paged_attention(
     return_lse: bool = False,
     backend: RequestLike = None,
 ) -> Any:
-    """Attention over caches of (pages, page size, heads, head size). `kv_lens` counts the new tokens too.
+    """Attention over a paged cache, which already holds the new tokens. Each request is attended as by `attention`.
 
-    Without `cu_seqlens_q`, each request has one query.
+    Args:
+        q: (T, H, D) queries of the new tokens.
+        k_cache: (pages, page_size, Hkv, D) keys, in q's dtype or in fp8.
+        v_cache: (pages, page_size, Hkv, Dv) values.
+        page_table: (B, max_pages) page ids, as a tensor or as lists of any lengths. Unused entries are never read.
+        kv_lens: (B,) keys of each request, with the new tokens counted.
+        cu_seqlens_q: (B + 1,) offsets of the requests' queries, from 0 to T. Without it, each has one query.
+        k_scale: For an fp8 cache: a stored key times this is the real one.
+        v_scale: The same for the values.
+        delimiters: For multi-item scoring: each request's positions of the tokens that start an item. An item sees
+            the prefix and itself, and a delimiter sees the prefix alone.
+        causal: A query sees no key after its own position. By default, True.
+        scale: The factor for `q . k`; by default `1 / sqrt(D)`.
+        window: `(left, right)`: how many keys a query sees on each side of its position.
+        softcap: Scores become `softcap * tanh(score / softcap)`.
+        sinks: (H,) logits that join the softmax's denominator.
+        alibi_slopes: (H,) slopes of the ALiBi bias.
+        return_lse: Also return the log-sum-exp of the scores.
+        backend: A name, or a chain such as "triton/auto". By default, the settings in force decide.
 
-    `delimiters` scores several items after one prefix. It lists, for each request, the positions of the tokens
-    that start an item. An item sees the prefix and itself; a delimiter sees the prefix alone.
+    Returns:
+        The (T, H, Dv) output; or `(out, lse)`, with a float32 (T, H) LSE in natural log.
+
+    Raises:
+        NoBackendError: No backend that the request accepts can serve this call.
+        AttentionError: An argument has the wrong shape, dtype, device or value, such as a page id past the cache.
     """
     call = Call(q, k_cache, v_cache, None, sinks, alibi_slopes, return_lse, 0.0, k_scale, v_scale)
     form = "decode" if cu_seqlens_q is None and delimiters is None else "prefill"
-    binder = binder_of_call(form, call, causal, scale, window, softcap, backend, delimiters is not None)
-    sequences = read_sequences(
-        binder.spec, delimiters, page_table=page_table, kv_lens=kv_lens, cu_seqlens_q=cu_seqlens_q
-    )
-    return attend(binder, call, Plan(binder, sequences, None, None))
+    options = {"form": form, "causal": causal, "scale": scale, "window": window, "softcap": softcap}
+    step = {"page_table": page_table, "kv_lens": kv_lens, "cu_seqlens_q": cu_seqlens_q, "delimiters": delimiters}
+    return _attend(call, options, backend, **step)
 
 
-def binder_of_call(
-    form: str,
-    call: Call,
-    causal: bool | None,
-    scale: float | None,
-    window: WindowLike,
-    softcap: float | None,
-    backend: RequestLike,
-    multi_item: bool = False,
-) -> Binder:
-    q, k, v = call.q, call.k, call.v
-    check_ranks(form, q, k, v)
-    scope = current_scope()
-    catalog = scope.registry._catalog()
-    paged = form in ("prefill", "decode")
-    needs = (*needs_of(call), "multi_item") if multi_item else needs_of(call)
-    sizes = (q.shape[-2], q.shape[-1], k.shape[-2], v.shape[-1], k.shape[1] if paged else None)
-    options = (causal, scale, window, softcap, call.dropout, backend)
-    if isinstance(window, list) or isinstance(backend, list):
-        options = freeze(options)
-    key = (catalog, environment(), form, q.dtype, k.dtype, sizes, needs, options)
-    try:
-        binder: Binder | None = scope.memo.get(key)
-    except TypeError:
-        binder = None  # Something is not hashable, and the checks below will say what.
-    if binder is not None:
-        return binder
-
-    check_query_dtype(q.dtype)
-    if 0 in sizes or sizes[0] % sizes[2]:
-        raise AttentionError(
-            f"q has shape {tuple(q.shape)} and k {tuple(k.shape)}. The last two axes are (heads, head size): none "
-            "may be 0, and q's heads must be a multiple of k's. If heads come before length, transpose them."
-        )
-    spec = Spec(
-        form=form,
-        dtype=q.dtype,
-        num_heads=sizes[0],
-        head_size=sizes[1],
-        num_kv_heads=sizes[2],
-        head_size_v=sizes[3],
-        page_size=sizes[4],
-        kv_dtype=_FP8.get(k.dtype) if paged else None,
-        causal=causal,
-        scale=scale,
-        window=window,
-        softcap=softcap,
-        dropout=call.dropout,
-        needs=needs,
-    )
-    binder = binder_for(scope.registry, spec, capture_request(catalog, backend))
-    scope.memo.setdefault(key, binder)
-    return binder
-
-
-def needs_of(call: Call) -> tuple[str, ...]:
-    needs: tuple[str, ...] = ("lse",) if call.return_lse else ()
-    tracking = torch.is_grad_enabled()
-    if tracking and (call.q.requires_grad or call.k.requires_grad or call.v.requires_grad):
-        needs += ("grad",)
-    for need, tensor in (("mask", call.mask), ("sinks", call.sinks), ("alibi", call.alibi_slopes)):
-        if tensor is not None:
-            needs += (need,)
-            if tracking and getattr(tensor, "requires_grad", False):
-                needs += ("grad" if need == "sinks" else "bias_grad",)
-    return needs
+@untraced
+def _attend(call: Call, options: dict[str, Any], backend: RequestLike, **step: Any) -> Any:
+    needs = [each.feature for each in PLAN_OPTIONS if step.get(each.name) is not None]
+    layer = layers_in_force(backend).layer_for(call, options | {"needs": needs})
+    return attend(layer, call, Plan(layer, read_on_host(layer.spec, **step)) if step else None)

@@ -13,7 +13,7 @@ from .._registry.registry import Registry
 from .._select.parsing import RequestLike
 from .._select.request import capture_request
 from .._select.scope import registry_in_force
-from .binder import construct
+from .binding.construct import construct
 
 
 @dataclass(frozen=True)

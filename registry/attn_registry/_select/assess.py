@@ -5,12 +5,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from .._data.contract import Capability, Rank, Setup
-from .._data.findings import CallLimit, Note, Rejection
+from .._data.findings import CallLimit, Extent, Note, Rejection
 from .._data.platform import Platform
 from .._data.spec import Spec
 from .._data.text import listed
 from .._registry.catalog import Candidate
-from .capabilities import best_capability, caveats, newer_than_contract
+from .capabilities import (
+    best_capability,
+    caveats,
+    host_lengths,
+    needs_host_lengths,
+    newer_than_contract,
+    takes_device_plans,
+)
 from .denials import Rules, denials
 from .parsing import with_defaults
 from .request import Request
@@ -19,6 +26,8 @@ from .requirements import as_seen_by, ask, declaration_fault, unmet_requirements
 
 @dataclass(frozen=True, kw_only=True)
 class Assessment:
+    """Whether one candidate can serve one spec, at what rank, and with which caveats."""
+
     candidate: Candidate
     setup: Setup
     capability: Capability | None
@@ -28,8 +37,20 @@ class Assessment:
     rank: Rank
     #: Why it runs only when the user names it.
     opt_in: Rejection | None
-    #: The operator's rules that it was judged under.
+    #: The operator's rules that it was assessed under.
     deny: Rules
+
+    @property
+    def takes_device_plans(self) -> bool:
+        return takes_device_plans(self.candidate.backend.contract)
+
+    @property
+    def needs_host_lengths(self) -> bool:
+        return needs_host_lengths(self.candidate.backend.contract, self.capability)
+
+    def exceeded(self, extent: Extent) -> list[str]:
+        """The messages of the call limits that these sizes are beyond."""
+        return [limit.message for limit in self.call_limits if limit.exceeded(extent)]
 
 
 def assess(candidate: Candidate, spec: Spec, platforms: Sequence[Platform], request: Request) -> Assessment:
@@ -94,7 +115,7 @@ def _assess_on(candidate: Candidate, spec: Spec, platform: Platform, request: Re
     rank = None
     # A plugin's functions may rely on its declared hardware and packages being there.
     if capability and not unmet:
-        found += caveats(capability, spec)
+        found += [*caveats(capability, spec), *host_lengths(backend.contract, capability, spec, platform)]
         found += [each for part in candidate.parts for each in ask(part.limits, setup, Rejection, Note, CallLimit)]
         try:
             rank = None if gaps else _rank(candidate, setup)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from .._data.contract import CACHE_ORDERS, Capability
 from .._data.errors import AttentionError
-from .._data.spec import DTYPE_BYTES, TORCH_DTYPE_NAMES, Spec, require_spec, whole
+from .._data.spec import Spec, require_spec
 from .._data.text import listed, sizes_text
+from .._data.values import DTYPE_BYTES, TORCH_DTYPE_NAMES, whole
 from .._machine.resolve import PlatformLike
 from .._registry.registry import Registry
 from .assess import Assessment, reassess
@@ -96,18 +97,18 @@ def cache_layout(
             return item._decision(platform)
         return announced(catalog, require_spec(item), platform, capture_request(catalog, backend))
 
-    return agree_on_cache([decision(item).picks for item in items])
+    return agree_on_cache([decision(item).backends for item in items])
 
 
 def agree_on_cache(layers: Sequence[Sequence[Assessment]]) -> CacheLayout:
-    """Takes the picks of each layer's decision."""
-    winners = [picks[0] for picks in layers]
+    """Takes the backends of each layer's decision."""
+    winners = [backends[0] for backends in layers]
     spec = _common_shape([winner.setup.spec for winner in winners])
     page_size = _common_page_size(winners)
     capabilities = [_capability(winner) for winner in winners]
     limits = [each.max_cache_elements for each in capabilities if each.max_cache_elements is not None]
     # A backend with call limits hands some calls on, and those backends read the same cache.
-    readers = [pick for picks in layers for pick in picks]
+    readers = [assessment for backends in layers for assessment in backends]
     return CacheLayout(
         page_size=page_size,
         num_kv_heads=spec.num_kv_heads,
@@ -171,6 +172,6 @@ def _disagreement(what: str, winners: Sequence[Assessment], wants: Sequence[str]
     return AttentionError(f"No {what} suits every backend: {'; '.join(sides)}. Request one backend for all of them.")
 
 
-def _capability(pick: Assessment) -> Capability:
-    assert pick.capability is not None, "a pick has passed its capability's checks"
-    return pick.capability
+def _capability(assessment: Assessment) -> Capability:
+    assert assessment.capability is not None, "a chosen backend has passed its capability's checks"
+    return assessment.capability

@@ -2,11 +2,13 @@
 
 from collections.abc import Collection, Iterator
 
-from .._data.contract import FEATURE_SINCE, Capability
+from .._data.contract import Capability
 from .._data.findings import CallLimit, Extent, Note, Rejection
+from .._data.options import FEATURES, NEEDS
 from .._data.platform import Platform
-from .._data.spec import FEATURES, FORMS, Spec
+from .._data.spec import Spec
 from .._data.text import listed, sizes_text
+from .._data.values import FORMS
 from .requirements import unfit_hardware
 
 _ANOTHER = "Choose another backend."
@@ -55,9 +57,9 @@ def _gaps(capability: Capability, spec: Spec, siblings: Collection[Capability]) 
     if spec.kv_dtype and capability.rounds_query and "exact_query" in spec.needs:
         message = f"does not implement exact_query: it rounds the query to {spec.kv_dtype}"
         yield Rejection("exact_query", message, f"Store the cache as {spec.dtype}, or choose another backend.")
-    for feature, words in FEATURES.items():
+    for feature, description in FEATURES.items():
         if feature in spec.features and feature not in capability.features:
-            message = f"does not implement {words} ('{feature}') for the {spec.form} form"
+            message = f"does not implement {description.words} ('{feature}') for the {spec.form} form"
             unwanted = " If none are wanted, call it under torch.no_grad()." if feature == "grad" else ""
             yield Rejection(feature, message, _ANOTHER + unwanted)
 
@@ -65,9 +67,30 @@ def _gaps(capability: Capability, spec: Spec, siblings: Collection[Capability]) 
 def newer_than_contract(contract: int, spec: Spec) -> Iterator[Rejection]:
     """A plugin cannot have meant a feature that came after it, even if its list includes the name."""
     for feature in sorted(spec.features):
-        if (since := FEATURE_SINCE.get(feature, 1)) > contract:
+        if (since := FEATURES[feature].since) > contract:
             message = f"does not implement '{feature}', which takes contract {since}: it is written for {contract}"
             yield Rejection("contract", message, "Upgrade its plugin, or choose another backend.")
+
+
+def takes_device_plans(contract: int) -> bool:
+    return contract >= NEEDS["device_plan"].since
+
+
+def needs_host_lengths(contract: int, capability: Capability | None) -> bool:
+    return not takes_device_plans(contract) or bool(capability and capability.needs_host_lengths)
+
+
+def host_lengths(contract: int, capability: Capability, spec: Spec, platform: Platform) -> Iterator[Rejection | Note]:
+    """On a CPU the lengths are on the host in any case."""
+    if spec.form == "dense" or platform.kind == "cpu" or not needs_host_lengths(contract, capability):
+        return
+    if "device_plan" in spec.needs:
+        message = f"does not implement {NEEDS['device_plan'].words} ('device_plan') for the {spec.form} form"
+        yield Rejection(
+            "device_plan", message, "Drop that need and pass plans their lengths as lists, or choose another."
+        )
+    elif capability.needs_host_lengths:
+        yield Note("host_lengths", "needs the lengths on the host, also in a device plan; 'device_plan' rules that out")
 
 
 def caveats(capability: Capability, spec: Spec) -> Iterator[Note | CallLimit]:

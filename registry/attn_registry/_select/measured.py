@@ -34,7 +34,7 @@ def fastest(declared: Sequence[T], beats: Callable[[T, T], bool]) -> T:
     return declared[0]
 
 
-class Duel(NamedTuple):
+class Comparison(NamedTuple):
     sizes: Sizes
     own: Timing
     other: Timing
@@ -78,19 +78,21 @@ class Evidence:
 
     def beats(self, own: Assessment, other: Assessment) -> bool:
         """Ahead at some sizes that apply, and behind at none."""
-        duels = self._duels(own, other)
-        return any(each.own.leads(each.other) for each in duels) and not any(e.other.leads(e.own) for e in duels)
+        comparisons = self._comparisons(own, other)
+        return any(each.own.leads(each.other) for each in comparisons) and not any(
+            e.other.leads(e.own) for e in comparisons
+        )
 
     def lead(self, own: Assessment, other: Assessment) -> str:
         """The figures of the smallest lead."""
-        duels = self._duels(own, other)
-        won = [each for each in duels if each.own.leads(each.other)]
-        duel, name = min(won, key=lambda each: each.ratio), other.candidate.name
-        rest = f"; ahead at {len(won)} of {len(duels)} sizes, behind at none" if len(duels) > 1 else ""
-        if duel.other.status in FAILURES:
-            return f"{name} {FAILURES[duel.other.status]} at {duel.sizes}{rest}"
-        times = f"{duration(duel.own.seconds or 0)} against {duration(duel.other.seconds or 0)}"
-        return f"{duel.ratio:.2f}x as fast as {name} ({times} at {duel.sizes}{rest})"
+        comparisons = self._comparisons(own, other)
+        won = [each for each in comparisons if each.own.leads(each.other)]
+        comparison, name = min(won, key=lambda each: each.ratio), other.candidate.name
+        rest = f"; ahead at {len(won)} of {len(comparisons)} sizes, behind at none" if len(comparisons) > 1 else ""
+        if comparison.other.status in FAILURES:
+            return f"{name} {FAILURES[comparison.other.status]} at {comparison.sizes}{rest}"
+        times = f"{duration(comparison.own.seconds or 0)} against {duration(comparison.other.seconds or 0)}"
+        return f"{comparison.ratio:.2f}x as fast as {name} ({times} at {comparison.sizes}{rest})"
 
     def notes(self, chosen: Assessment, others: Sequence[Assessment]) -> Iterator[Note]:
         """Why measurements that the user made did not decide. `others` could have overtaken the chosen one."""
@@ -102,19 +104,19 @@ class Evidence:
             message = f"{listed(stale, 'and')} had other versions or options when measured; run tune again"
             yield Note("measured_stale", message)
         for other in others if name in self._timed else ():
-            ahead = [each.sizes for each in self._duels(other, chosen) if each.own.leads(each.other)]
+            ahead = [each.sizes for each in self._comparisons(other, chosen) if each.own.leads(each.other)]
             if ahead:
                 message = f"{other.candidate.name} was faster at {ahead[0]}, but not at all sizes"
                 yield Note("measured_mixed", f"{message}; state the layer's typical sizes")
         if others and name in self._timed and not self._near([name]):
             yield Note("measured_far", f"nothing was measured within {REACH} times of {self._typical}")
 
-    def _duels(self, own: Assessment, other: Assessment) -> list[Duel]:
+    def _comparisons(self, own: Assessment, other: Assessment) -> list[Comparison]:
         names = own.candidate.name, other.candidate.name
-        return [Duel(sizes, timings[names[0]], timings[names[1]]) for sizes, timings in self._near(names)]
+        return [Comparison(sizes, timings[names[0]], timings[names[1]]) for sizes, timings in self._near(names)]
 
     def _near(self, names: Sequence[str]) -> list[tuple[Sizes, Mapping[str, Timing]]]:
-        """The newest run with all these contenders at each of the sizes that are nearest to the typical ones."""
+        """The newest run with all these candidates at each of the sizes that are nearest to the typical ones."""
         newest = {sizes: timings for sizes, timings in self._runs if all(name in timings for name in names)}
         stated = self._typical.to_dict()
         ratios = {sizes: [getattr(sizes, key) / value for key, value in stated.items()] for sizes in newest}

@@ -34,7 +34,7 @@ def select(
     *,
     typical: SizesLike = None,
 ) -> Selection:
-    """The best backend for `spec`, judged from declarations, metadata and measurements.
+    """The best backend for `spec`, going by declarations, metadata and measurements.
 
     Raises `NoBackendError`. With several platforms, or a machine's different GPUs, the choice holds on all.
     """

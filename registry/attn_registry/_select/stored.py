@@ -109,14 +109,14 @@ def add(path: Path, new: Sequence[Measurement], overwrite: bool = False) -> None
 
 
 def _repeats(new: Measurement, old: Measurement) -> bool:
-    def contenders(run: Measurement) -> set[tuple[object, ...]]:
+    def candidates(run: Measurement) -> set[tuple[object, ...]]:
         return {(each.name, each.software, each.page_size) for each in run.timings}
 
     same = (new.device, new.sizes) == (old.device, old.sizes) and work_of(new.spec) == work_of(old.spec)
-    # A contender that failed early has no page size.
+    # A candidate that failed early has no page size.
     return same and all(
-        any(each[:2] == other[:2] and (each[2] == other[2] or None in (each[2], other[2])) for other in contenders(new))
-        for each in contenders(old)
+        any(each[:2] == other[:2] and (each[2] == other[2] or None in (each[2], other[2])) for other in candidates(new))
+        for each in candidates(old)
     )
 
 

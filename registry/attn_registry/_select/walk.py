@@ -25,7 +25,7 @@ class Decision:
     #: A `Selection`, unless the walk ran out.
     verdict: Verdict
     #: The winner, and then those that take the calls beyond its limits.
-    picks: tuple[Assessment, ...]
+    backends: tuple[Assessment, ...]
     #: What the user named ahead of the winner, and what failed to start, as keys of `verdict.rejected`.
     gave_way: frozenset[str] = frozenset()
     #: Every backend or variant that could serve and that the request accepts, best first.
@@ -39,7 +39,9 @@ class _Stage(NamedTuple):
     demanded: bool = False
 
 
-class _Pick(NamedTuple):
+class _Match(NamedTuple):
+    """A candidate that can serve, and the link of the request that accepts it."""
+
     assessment: Assessment
     stage: _Stage
     link: Target
@@ -67,33 +69,33 @@ def decide(
     stages = _stages(request, may_give_way=fallback is not None)
     eligible = [each for each in assessments if not each.rejections]
     evidence = Evidence(catalog, measurements, eligible, request.typical)
-    picks = list(_walk(stages, eligible, evidence))
-    winner = picks[0] if picks else None
+    matches = list(_walk(stages, eligible, evidence))
+    winner = matches[0] if matches else None
     common: dict[str, Any] = {
         "spec": spec,
         "platforms": platforms,
         "component": request.component,
         "role": request.role,
-        "rejected": FrozenMap(_rejected(assessments, picks, stages[0], evidence) | not_evaluated(catalog, platforms)),
+        "rejected": FrozenMap(_rejected(assessments, matches, stages[0], evidence) | not_evaluated(catalog, platforms)),
     }
     if winner is None:
         return Decision(Verdict(**common, source=stages[0].source, reason=_ran_out(stages, catalog), notes=()), ())
 
     candidate = winner.assessment.candidate
-    rivals = [each.assessment for each in picks[1:] if (each.stage, each.link) == (winner.stage, winner.link)]
+    rivals = [each.assessment for each in matches[1:] if (each.stage, each.link) == (winner.stage, winner.link)]
     selection = Selection(
         **common,
         backend=candidate.backend.name,
         variant=winner.assessment.setup.variant,
         source=winner.stage.source,
         reason=_reason(winner, stages[0], request, fallback, _merit(winner, rivals, evidence)),
-        notes=(*_notes(picks, platforms, request), *evidence.notes(winner.assessment, rivals)),
+        notes=(*_notes(matches, platforms, request), *evidence.notes(winner.assessment, rivals)),
     )
     lost = [*map(catalog.target, failures), *(_skipped(winner, stages[0]) if stages[0].demanded else ())]
     gave_way = frozenset(name for target in lost for name in target if name)
-    last = next((at for at, pick in enumerate(picks) if not pick.assessment.call_limits), len(picks))
-    acceptable = tuple(pick.assessment.candidate.name for pick in picks)
-    return Decision(selection, tuple(pick.assessment for pick in picks[: last + 1]), gave_way, acceptable)
+    last = next((at for at, match in enumerate(matches) if not match.assessment.call_limits), len(matches))
+    acceptable = tuple(match.assessment.candidate.name for match in matches)
+    return Decision(selection, tuple(match.assessment for match in matches[: last + 1]), gave_way, acceptable)
 
 
 def _fallback_reason(catalog: Catalog, request: Request) -> str | None:
@@ -116,7 +118,7 @@ def _stages(request: Request, may_give_way: bool) -> list[_Stage]:
     return stages
 
 
-def _walk(stages: Sequence[_Stage], eligible: Sequence[Assessment], evidence: Evidence) -> Iterator[_Pick]:
+def _walk(stages: Sequence[_Stage], eligible: Sequence[Assessment], evidence: Evidence) -> Iterator[_Match]:
     def takes(stage: _Stage, link: Target, each: Assessment) -> bool:
         named = each.candidate.answers_to(link)
         return (named and stage.demanded) or ((named or link == ANY) and not each.opt_in)
@@ -126,21 +128,21 @@ def _walk(stages: Sequence[_Stage], eligible: Sequence[Assessment], evidence: Ev
         for link in stage.chain:
             # Measurements order the candidates of one link, and never the links.
             for each, overtook in evidence.ordered([one for one in waiting.values() if takes(stage, link, one)]):
-                yield _Pick(waiting.pop(each.candidate), stage, link, overtook)
+                yield _Match(waiting.pop(each.candidate), stage, link, overtook)
 
 
-def _skipped(winner: _Pick, first: _Stage) -> Chain:
+def _skipped(winner: _Match, first: _Stage) -> Chain:
     return first.chain[: first.chain.index(winner.link)] if winner.stage == first else first.chain
 
 
-def _merit(winner: _Pick, rivals: Sequence[Assessment], evidence: Evidence) -> str:
+def _merit(winner: _Match, rivals: Sequence[Assessment], evidence: Evidence) -> str:
     """What was measured in its favour, if anything."""
     best = winner.assessment
     beaten = winner.overtook or next((each for each in rivals if evidence.beats(best, each)), None)
     return f"measured: {evidence.lead(best, beaten)}" if beaten else ""
 
 
-def _reason(winner: _Pick, first: _Stage, request: Request, fallback: str | None, merit: str) -> str:
+def _reason(winner: _Match, first: _Stage, request: Request, fallback: str | None, merit: str) -> str:
     stage, link, rank = winner.stage, winner.link, winner.assessment.rank
     if link != ANY and stage.demanded:
         reason = "requested"
@@ -169,11 +171,11 @@ def _ran_out(stages: Sequence[_Stage], catalog: Catalog) -> str:
     return asked if len(stages) == 1 and ANY not in first.chain else f"{asked}, and nor can any other backend"
 
 
-def _notes(picks: Sequence[_Pick], platforms: Sequence[Platform], request: Request) -> Iterator[Note]:
-    chosen = picks[0].assessment
+def _notes(matches: Sequence[_Match], platforms: Sequence[Platform], request: Request) -> Iterator[Note]:
+    chosen = matches[0].assessment
     candidate = chosen.candidate
     yield from chosen.notes
-    otherwise = "go to the next capable backend" if len(picks) > 1 else "raise an error"
+    otherwise = "go to the next capable backend" if len(matches) > 1 else "raise an error"
     for limit in chosen.call_limits:
         yield Note(limit.code, f"{limit.message}; other calls {otherwise}")
     if candidate.backend.approximate:
@@ -188,10 +190,10 @@ def _notes(picks: Sequence[_Pick], platforms: Sequence[Platform], request: Reque
 
 
 def _rejected(
-    assessments: Sequence[Assessment], picks: Sequence[_Pick], first: _Stage, evidence: Evidence
+    assessments: Sequence[Assessment], matches: Sequence[_Match], first: _Stage, evidence: Evidence
 ) -> dict[str, tuple[Rejection, ...]]:
-    winner = picks[0] if picks else None
-    runners_up = {pick.assessment.candidate: pick for pick in picks[1:]}
+    winner = matches[0] if matches else None
+    runners_up = {match.assessment.candidate: match for match in matches[1:]}
     by_name: dict[str, dict[Rejection, list[str]]] = {}
     for each in assessments:
         candidate = each.candidate
@@ -212,7 +214,7 @@ def _rejected(
 
 
 def _passed_over(
-    each: Assessment, own: _Pick | None, winner: _Pick | None, first: _Stage, evidence: Evidence
+    each: Assessment, own: _Match | None, winner: _Match | None, first: _Stage, evidence: Evidence
 ) -> Rejection:
     """Why a candidate that could serve was not chosen."""
     name = each.candidate.name

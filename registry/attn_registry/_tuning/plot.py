@@ -1,4 +1,4 @@
-"""Time against length: a panel for each spec and batch size, and a line for each contender."""
+"""Time against length: a panel for each spec and batch size, and a line for each candidate."""
 
 import textwrap
 from collections.abc import Mapping, Sequence

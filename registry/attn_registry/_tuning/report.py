@@ -28,7 +28,7 @@ class Tuning:
 
     @property
     def ok(self) -> bool:
-        """In every run, some contender was right and could be timed."""
+        """In every run, some candidate was right and could be timed."""
         return all(any(each.status == "ok" for each in run.timings) for run in self.measurements)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:

@@ -5,7 +5,8 @@ from typing import TypeAlias
 
 from .._data.errors import AttentionError
 from .._data.measurements import Sizes
-from .._data.spec import Spec, whole
+from .._data.spec import Spec
+from .._data.values import whole
 
 #: Each is a number of keys, with as many queries (one in decode), or a pair (queries, keys).
 Lengths: TypeAlias = int | Iterable[int | Sequence[int]] | None

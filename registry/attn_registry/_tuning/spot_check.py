@@ -2,16 +2,16 @@
 
 import torch
 
-from .._run.judge import MismatchError, compare, expected_result, tolerance_of
-from .._run.samples import Sample
+from .._checking.compare import MismatchError, compare, expected_result, tolerance_of
+from .._checking.samples import Sample
 from .._select.assess import Assessment
 
 _ROWS = 8
 
 
-def spot_check(pick: Assessment, sample: Sample, out: object, q_len: int, kv_len: int) -> None:
+def spot_check(assessment: Assessment, sample: Sample, out: object, q_len: int, kv_len: int) -> None:
     """Under bottom-right alignment, the last queries of the last sequence are a whole problem of their own."""
-    spec, rows = pick.setup.spec, min(_ROWS, q_len)
+    spec, rows = assessment.setup.spec, min(_ROWS, q_len)
     shape = (*sample.q.shape[:-1], spec.head_size_v)
     if not isinstance(out, torch.Tensor) or out.shape != shape:
         raise MismatchError(f"the output is no tensor of shape {shape}")
@@ -34,4 +34,4 @@ def spot_check(pick: Assessment, sample: Sample, out: object, q_len: int, kv_len
         step |= {"page_table": [list(range(len(pages)))], "cu_seqlens_q": [0, rows]}
     with torch.no_grad():
         expected, _ = expected_result(spec, Sample(q, k, v, step, options))
-    compare("the end of the output", out, expected, q, q.dtype, tolerance_of(pick))
+    compare("the end of the output", out, expected, q, q.dtype, tolerance_of(assessment))

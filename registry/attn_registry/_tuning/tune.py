@@ -1,4 +1,4 @@
-"""Which layers to measure, with which contenders, and where the results go."""
+"""Which layers to measure, with which candidates, and where the results go."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from .._data.errors import AttentionError, AttentionWarning
 from .._data.measurements import Measurement, device_key
 from .._data.platform import Platform
 from .._data.selection import NoBackendError
-from .._data.spec import Spec, finite, require_spec, whole
+from .._data.spec import Spec, require_spec
+from .._data.values import finite, whole
 from .._isolation.worker import Worker, packed
 from .._machine.detect import detect_platforms
 from .._machine.resolve import device_platform
@@ -33,11 +34,11 @@ from .._select.request import Demand, Request, capture_request, given_options, m
 from .._select.scope import registry_in_force
 from .._select.stored import MeasurementsLike
 from .._select.walk import decide
+from .benchmark import Benchmark, TimedBackend
 from .clocks import Clock
-from .race import Contender, Race
 from .report import Tuning
 from .sizes import BatchSizes, Lengths, sizes_for
-from .track import Track
+from .timer import Timer
 
 
 def tune(
@@ -58,7 +59,7 @@ def tune(
 ) -> Tuning:
     """Check and time the candidates for some specs, or for a model's config, and store the results.
 
-    `backend` names the contenders; by default they are all that could be chosen unasked. Each step of theirs
+    `backend` names the candidates; by default they are all that could be chosen unasked. Each step of theirs
     has `timeout` seconds. `measurements` is the file, or False to store nothing. `progress` is told what is
     running, the runs done and their number. `clock` gives seconds, and is called in the measuring process.
     """
@@ -73,20 +74,20 @@ def tune(
     (platform,) = with_software(catalog, [here], request.deny)
 
     chain, given = parse_chain(catalog, backend) or (ANY,), given_options(catalog, backend_options)
-    fields = {spec: _contenders(catalog, spec, platform, request, chain, given) for spec in _specs(specs)}
+    candidates = {spec: _candidates(catalog, spec, platform, request, chain, given) for spec in _specs(specs)}
     asked = _many(batch_sizes), _many(lengths)
-    races = [(spec, sizes) for spec in fields for sizes in sizes_for(spec, platform.kind == "cpu", *asked)]
+    benchmarks = [(spec, sizes) for spec in candidates for sizes in sizes_for(spec, platform.kind == "cpu", *asked)]
 
     runs: list[Measurement] = []
 
     def tell(what: str) -> None:
         if progress:
-            progress(what, len(runs), len(races))
+            progress(what, len(runs), len(benchmarks))
 
-    with closing(Worker(partial(Track, platform.device, clock), timeout)) as worker:
-        for spec, sizes in races:
-            race = Race(worker, fields[spec], spec, sizes, on_gpu=platform.kind != "cpu")
-            timings = race.run(rounds, lambda name, sizes=sizes: tell(f"{name} at {sizes}"))  # type: ignore[misc]
+    with closing(Worker(partial(Timer, platform.device, clock), timeout)) as worker:
+        for spec, sizes in benchmarks:
+            benchmark = Benchmark(worker, candidates[spec], spec, sizes, on_gpu=platform.kind != "cpu")
+            timings = benchmark.run(rounds, lambda name, sizes=sizes: tell(f"{name} at {sizes}"))  # type: ignore[misc]
             date = datetime.now(UTC).isoformat(timespec="seconds")
             runs.append(Measurement(device=device_key(platform), spec=spec, sizes=sizes, date=date, timings=timings))
             # At once, so that an interruption loses only the run in progress.
@@ -123,22 +124,22 @@ def _many(values: Any) -> list[Any]:
     return [] if values is None else list(values) if isinstance(values, Iterable) else [values]
 
 
-def _contenders(
+def _candidates(
     catalog: Catalog, spec: Spec, platform: Platform, around: Request, chain: Chain, given: dict[str, dict[str, Any]]
-) -> Sequence[Contender]:
+) -> Sequence[TimedBackend]:
     """In declared order. The requests in force are left aside, since the results serve every request."""
     request = Request(demand=Demand(chain, "argument", "layer"), options=around.options, deny=around.deny)
     decision = decide(catalog, spec, (platform,), request, {})
     if not decision.acceptable:
         raise NoBackendError(decision.verdict)
-    candidates, found = {each.name: each for each in catalog.candidates}, []
+    by_name, found = {each.name: each for each in catalog.candidates}, []
     for link in chain:
-        if link != ANY and not any(candidates[name].answers_to(link) for name in decision.acceptable):
+        if link != ANY and not any(by_name[name].answers_to(link) for name in decision.acceptable):
             why = decision.verdict.rejected.get(str(link)) or decision.verdict.rejected.get(link.backend, ())
             message = f"{link} is left out for {spec}: it {'; '.join(each.message for each in why)}."
             warnings.warn(message, AttentionWarning, stacklevel=3)
-    for candidate in map(candidates.__getitem__, decision.acceptable):
+    for candidate in map(by_name.__getitem__, decision.acceptable):
         options = {name: value for part in candidate.parts for name, value in given.get(part.name, {}).items()}
         software = software_of(catalog, assess(candidate, spec, [platform], request))
-        found.append(Contender(candidate.name, software, packed(candidate.name, (candidate.backend, options))))
+        found.append(TimedBackend(candidate.name, software, packed(candidate.name, (candidate.backend, options))))
     return found

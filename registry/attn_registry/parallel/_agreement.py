@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from .._batch.sequences import HostSequences
 from .._data.errors import AttentionError
 from .._data.findings import Rejection
 from .._data.platform import Platform
@@ -16,10 +17,10 @@ from .._data.spec import Spec
 from .._data.text import describe_error, listed
 from .._machine.resolve import device_platform
 from .._registry.registry import Registry
-from .._run.binder import binder_for, construct
-from .._run.call import attend
-from .._run.plan import Plan
-from .._run.sequences import Sequences
+from .._run.binding.construct import construct
+from .._run.binding.layer import shared_layer
+from .._run.calling.attend import attend
+from .._run.planning.plan import Plan
 from .._select.request import Demand, Request
 from .._select.select import announce, cached_decision
 from ..toolkit import Call, Result
@@ -50,9 +51,9 @@ class Agreement:
     request: Request
     selection: Selection
 
-    def attend(self, spec: Spec, call: Call, sequences: Sequences | None = None) -> Result:
-        binder = binder_for(self.registry, spec, self.request)
-        result = attend(binder, call, None if sequences is None else Plan(binder, sequences, None, None))
+    def attend(self, spec: Spec, call: Call, sequences: HostSequences | None = None) -> Result:
+        layer = shared_layer(self.registry, spec, self.request)
+        result = attend(layer, call, None if sequences is None else Plan(layer, sequences))
         return result if isinstance(result, tuple) else (result, None)
 
 

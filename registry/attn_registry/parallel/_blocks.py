@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .._data.spec import Spec, Window
+from .._data.pattern import Window
+from .._data.spec import Spec
 
 
 class Block(NamedTuple):

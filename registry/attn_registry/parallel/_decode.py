@@ -8,14 +8,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._batch.integers import Ints, Table
+from .._batch.sequences import read_on_host
 from .._data.errors import AttentionError
 from .._data.spec import Spec
 from .._data.text import one_of
-from .._run.checks import check_call, check_ranks, require_tensor
-from .._run.dtypes import autocast_dtype, autocast_inputs, cast
+from .._run.binding.inferred import layers_in_force
+from .._run.binding.shapes import check_ranks, require_tensor
+from .._run.calling.autocast import autocast_dtype, autocast_inputs, cast
+from .._run.calling.checks import check_call
 from .._run.merge import merge_attention
-from .._run.one_off import WindowLike, binder_of_call, untraced
-from .._run.sequences import Ints, Table, check_page_ids, reached_pages, read_sequences
+from .._run.one_off import WindowLike, untraced
 from .._select.parsing import RequestLike
 from ..toolkit import Call, with_sinks
 from ._agreement import Agreement, Proposal, meet
@@ -50,8 +53,8 @@ def decode_attention(
     comm = one_of("comm", comm, ("ag_rs", "a2a"))
     call = Call(q, k_cache, v_cache, None, sinks, alibi_slopes, return_lse, 0.0, k_scale, v_scale)
     decode = _Decode(Axis.of(group), call)
-    options = (causal, scale, window, softcap, backend)
-    agreement, _ = meet(Mesh(ring=decode.axis), lambda: decode.propose(page_table, kv_lens, comm, options))
+    options = {"form": "decode", "causal": causal, "scale": scale, "window": window, "softcap": softcap}
+    agreement, _ = meet(Mesh(ring=decode.axis), lambda: decode.propose(page_table, kv_lens, comm, options, backend))
 
     autocast = autocast_dtype(q)
     with torch.autocast(q.device.type, enabled=False):
@@ -77,7 +80,9 @@ class _Decode:
             )
         return values
 
-    def propose(self, page_table: Table, kv_lens: Ints, comm: str, options: tuple[Any, ...]) -> Proposal:
+    def propose(
+        self, page_table: Table, kv_lens: Ints, comm: str, options: dict[str, Any], backend: RequestLike
+    ) -> Proposal:
         """Runs all of the local call's checks, on a stand-in with every rank's heads."""
         call, size = self._call, self.axis.size
         check_ranks("decode", call.q, call.k, call.v)
@@ -85,21 +90,21 @@ class _Decode:
             call.q, _, _ = autocast_inputs(call.q, call.k, call.v, dtype, paged=True)
         per_head = {name: value for name in ("sinks", "alibi_slopes") if (value := getattr(call, name)) is not None}
         widened: dict[str, Any] = {name: self.own_heads(name, value).repeat(size) for name, value in per_head.items()}
-        trial = dataclasses.replace(call, q=call.q.repeat(1, size, 1), return_lse=True, **widened)
-        binder = binder_of_call("decode", trial, *options)
-        if "grad" in binder.spec.needs:
+        stand_in = dataclasses.replace(call, q=call.q.repeat(1, size, 1), return_lse=True, **widened)
+        layer = layers_in_force(backend).layer_for(stand_in, options)
+        if "grad" in layer.spec.needs:
             raise AttentionError("A sharded decode does not implement gradients. Call it under torch.no_grad().")
-        check_call(binder.spec, trial)
+        check_call(layer.spec, stand_in)
 
-        self._left = binder.spec.reach[0]
-        self._spec = binder.spec.replace(causal=True, window=None, needs=set(binder.spec.needs) - {"sinks"})
-        self._sequences = read_sequences(self._spec, page_table=page_table, kv_lens=kv_lens)
+        self._left = layer.spec.reach[0]
+        self._spec = layer.spec.replace(causal=True, window=None, needs=set(layer.spec.needs) - {"sinks"})
+        self._sequences = read_on_host(self._spec, page_table=page_table, kv_lens=kv_lens)
         if len(self._sequences.kv_lens) != len(call.q):
             raise AttentionError(f"q has {len(call.q)} rows, but kv_lens has {len(self._sequences.kv_lens)}.")
         specs = tuple(self._windowed(keys) for keys in self._window_shares() if keys != 0)
-        check_page_ids(reached_pages(specs[0], self._sequences, call.k.shape[1]), len(call.k))
-        signature = f"{binder.spec.replace(page_size=None)}, a batch of {len(call.q)}, merged by {comm}"
-        return Proposal(binder.registry, binder.request, call.q.device, specs, signature)
+        self._sequences.check_pages(specs[0], call.k.shape[1], len(call.k))
+        signature = f"{layer.spec.replace(page_size=None)}, a batch of {len(call.q)}, merged by {comm}"
+        return Proposal(layer.registry, layer.request, call.q.device, specs, signature)
 
     def partial(self, agreement: Agreement) -> tuple[Tensor, Tensor]:
         """The result for all query heads over this rank's keys."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._data.errors import AttentionError
 from .._data.text import one_of
-from .._run.checks import require_tensor
+from .._run.binding.shapes import require_tensor
 from ._mesh import Axis, Mesh
 
 LAYOUTS = ("contiguous", "zigzag")

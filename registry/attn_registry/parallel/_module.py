@@ -13,7 +13,7 @@ from .._data.selection import Selection
 from .._data.spec import Spec, require_spec
 from .._data.text import one_of
 from .._registry.registry import Registry
-from .._run.checks import check_query_dtype
+from .._run.binding.shapes import check_query_dtype
 from .._run.module import Bindable, DeviceLike, bind
 from .._run.one_off import untraced
 from .._select.parsing import OptionsLike, RequestLike
@@ -53,14 +53,13 @@ class Attention(Bindable):
     ) -> None:
         super().__init__()
         self.spec = require_spec(spec)
-        if spec.form != "dense" or {"cuda_graph", "bias_grad"} & spec.features:
+        if spec.form != "dense":
             raise AttentionError(
-                f"A sharded layer is dense, and does not implement 'cuda_graph' or 'bias_grad'; this one is {spec}. "
-                "For a paged cache, use parallel.decode_attention."
+                f"A sharded layer is dense, and this one is {spec}. For a paged cache, use parallel.decode_attention."
             )
         layout = one_of("layout", layout, LAYOUTS)
         self._scheme = Scheme(_mesh(ulysses_group, ring_group, layout), layout)
-        self._scheme.refuse(spec.num_heads, "alibi" in spec.needs, spec.dropout)
+        self._scheme.refuse(spec.num_heads, spec.features)
         self._registry = registry_in_force(registry)
         self._request = capture_request(
             self._registry._catalog(), backend, component, role, allowed, default, backend_options, verify, typical

@@ -8,7 +8,8 @@ from torch import Tensor
 from .._data.spec import Spec
 from .._data.text import one_of
 from .._registry.registry import Registry
-from .._run.one_off import WindowLike, binder_of_call, untraced
+from .._run.binding.inferred import layers_in_force
+from .._run.one_off import WindowLike, untraced
 from .._select.parsing import RequestLike
 from .._select.request import Request
 from ..toolkit import Call
@@ -35,7 +36,8 @@ def ulysses_attention(
 ) -> Any:
     """Attention by an all-to-all between sequence and heads. The ranks' slices follow each other in order."""
     call = Call(q, k, v, None, sinks, alibi_slopes, return_lse)
-    return _attend(Scheme(Mesh(ulysses=Axis.of(group)), "contiguous"), call, causal, scale, window, softcap, backend)
+    options = {"causal": causal, "scale": scale, "window": window, "softcap": softcap}
+    return _attend(Scheme(Mesh(ulysses=Axis.of(group)), "contiguous"), call, options, backend)
 
 
 @untraced
@@ -57,18 +59,17 @@ def ring_attention(
 ) -> Any:
     """Attention in which keys and values travel. The "zigzag" layout of `shard` balances causal work."""
     scheme = Scheme(Mesh(ring=Axis.of(group)), one_of("layout", layout, LAYOUTS))
-    return _attend(
-        scheme, Call(q, k, v, None, sinks, alibi_slopes, return_lse), causal, scale, window, softcap, backend
-    )
+    options = {"causal": causal, "scale": scale, "window": window, "softcap": softcap}
+    return _attend(scheme, Call(q, k, v, None, sinks, alibi_slopes, return_lse), options, backend)
 
 
-def _attend(scheme: Scheme, call: Call, *options: Any) -> Tensor | tuple[Tensor, ...]:
+def _attend(scheme: Scheme, call: Call, options: dict[str, Any], backend: RequestLike) -> Tensor | tuple[Tensor, ...]:
     def describe(call: Call) -> tuple[Registry, Request, Spec]:
-        binder = binder_of_call("dense", call, *options)
-        return binder.registry, binder.request, binder.spec
+        layer = layers_in_force(backend).layer_for(call, options)
+        return layer.registry, layer.request, layer.spec
 
     # A malformed q is this rank's own fault, which the others are told of later.
     if getattr(call.q, "ndim", 0) == 4:
-        scheme.refuse(call.q.shape[2], call.alibi_slopes is not None, dropout=0)
+        scheme.refuse(call.q.shape[2], [] if call.alibi_slopes is None else ["alibi"])
     results, _ = ShardedCall(scheme, call).run(describe)
     return tuple(results) if call.return_lse else results[0]

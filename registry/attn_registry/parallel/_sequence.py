@@ -1,6 +1,6 @@
 """One call over a sharded sequence: Ulysses on the outside, and ring or one local call within."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,12 +8,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._data.errors import AttentionError
+from .._data.options import FEATURES
 from .._data.selection import Selection
-from .._data.spec import Spec, whole
+from .._data.spec import Spec
+from .._data.values import whole
 from .._registry.registry import Registry
-from .._run.checks import check_call, check_ranks
-from .._run.dtypes import autocast_dtype, autocast_inputs
-from .._run.one_off import needs_of
+from .._run.binding.inferred import needs_of
+from .._run.binding.shapes import check_ranks
+from .._run.calling.autocast import autocast_dtype, autocast_inputs
+from .._run.calling.checks import check_call
 from .._select.request import Request
 from ..toolkit import Call, with_sinks
 from ._agreement import Agreement, Proposal, meet
@@ -22,6 +25,11 @@ from ._layout import runs_by_rank
 from ._mesh import Axis, Mesh
 from ._ring import Ring
 from ._ulysses import HeadSplit, to_heads, to_sequence
+
+# The features that each scheme keeps exact. Any other is refused.
+_RING = {"causal", "window", "noncausal_window", "gqa", "head_size_v", "nonpositive_scale", "softcap", "mask", "sinks"}
+_RING |= {"lse", "grad", "lse_grad", "deterministic"}
+_ULYSSES = _RING | {"alibi", "dropout"}
 
 
 @dataclass(frozen=True)
@@ -32,15 +40,19 @@ class Scheme:
     def __str__(self) -> str:
         return f"Ulysses {self.mesh.ulysses.size} x ring {self.mesh.ring.size}, {self.layout}"
 
-    def refuse(self, heads: int, alibi: bool, dropout: float) -> None:
+    def refuse(self, heads: int, features: Iterable[str]) -> None:
         """What it cannot do exactly. Every rank finds the same, so none has to be told."""
         if heads < self.mesh.ulysses.size:
             raise AttentionError(
                 f"Ulysses needs a query head for each of its {self.mesh.ulysses.size} ranks, and there are {heads}. "
                 "Use a smaller Ulysses group, and ring attention for the rest."
             )
-        if self.mesh.ring.size > 1 and (alibi or dropout):
-            raise AttentionError(f"Ring attention does not implement {'ALiBi' if alibi else 'dropout'}. Use Ulysses.")
+        for feature in sorted(set(features) - _ULYSSES):
+            raise AttentionError(
+                f"A sharded layer does not implement {FEATURES[feature].words} ('{feature}'). Run it on one device."
+            )
+        for feature in sorted(set(features) - _RING) if self.mesh.ring.size > 1 else ():
+            raise AttentionError(f"Ring attention does not implement {FEATURES[feature].words}. Use Ulysses.")
 
     def proposal(
         self, registry: Registry, request: Request, device: torch.device, spec: Spec, detail: str = ""

@@ -1,6 +1,6 @@
 """The conformance kit: every claim of a backend's declaration, held against the float64 reference."""
 
-from .._run.samples import Sample
+from .._checking.samples import Sample
 from ._calls import check_call, sample_call
 from ._report import BackendReport, Failure, Report
 from ._verify import assert_conforms, verify

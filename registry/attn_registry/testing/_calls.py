@@ -7,14 +7,26 @@ from typing import Any
 
 import torch
 
+from .._checking.compare import (
+    MismatchError,
+    check_against_reference,
+    compare,
+    expected_result,
+    gradients,
+    tolerance_of,
+)
+from .._checking.samples import Sample, make_sample
 from .._data.errors import AttentionError
-from .._run.judge import MismatchError, compare, expected_result, gradients, judge, tolerance_of
+from .._data.options import PLAN_OPTIONS
 from .._run.module import Attention
-from .._run.plan import Plan
-from .._run.samples import Sample, make_sample
+from .._run.planning.plan import Plan
 from .._select.assess import Assessment
 from .._select.parsing import examples
 from ..toolkit import Result
+from ._ignored import check_no_option_is_ignored
+
+# By how many keys a device plan's bound is loose.
+_SLACK = 3
 
 
 def sample_call(
@@ -26,12 +38,27 @@ def sample_call(
     additive_mask: bool = False,
     cache_order: str | None = None,
 ) -> Sample:
-    """The seeded tensors that `check_call` uses, for looking into a failure."""
+    """Make the seeded tensors that `check_call` uses, for looking into a failure.
+
+    Args:
+        attn: A layer with a device.
+        q_lens: The queries of each sequence. On the dense form the sequences are the batch, and must be alike.
+        kv_lens: The keys of each sequence.
+        strided: Make q, k and v views with NaN in their gaps.
+        additive_mask: Make the mask additive instead of boolean.
+        cache_order: The cache's order in memory; by default, the backend's first.
+
+    Returns:
+        The inputs for every option that the layer's spec asks for.
+
+    Raises:
+        AttentionError: The lengths do not describe one batch.
+    """
     uneven = attn.spec.form == "dense" and (len(set(q_lens)) > 1 or len(set(kv_lens)) > 1)
     if not q_lens or len(q_lens) != len(kv_lens) or uneven:
         raise AttentionError("q_lens and kv_lens need one length for each sequence; on the dense form, all alike.")
     return make_sample(
-        _pick(attn), q_lens, kv_lens, strided=strided, additive_mask=additive_mask, cache_order=cache_order
+        _assessment(attn), q_lens, kv_lens, strided=strided, additive_mask=additive_mask, cache_order=cache_order
     )
 
 
@@ -45,16 +72,30 @@ def check_call(
     cache_order: str | None = None,
     out: bool = False,
     metadata: Mapping[str, Any] | None = None,
+    device_plan: bool = False,
 ) -> None:
-    """Raises AssertionError unless the layer does all that its spec asks, on sequences of these lengths.
+    """Check that a layer does all that its spec asks, on sequences of these lengths.
 
-    With `out`, the call is given an output buffer full of NaN.
+    Args:
+        attn: A layer with a device.
+        q_lens: The queries of each sequence. On the dense form the sequences are the batch, and must be alike.
+        kv_lens: The keys of each sequence.
+        strided: Make q, k and v views with NaN in their gaps.
+        additive_mask: Make the mask additive instead of boolean.
+        cache_order: The cache's order in memory; by default, the backend's first.
+        out: Pass an output buffer full of NaN.
+        metadata: For the plan; by default, the examples that the backend declares.
+        device_plan: Plan on the device, with loose bounds and a strided int64 table whose unused entries are wild.
+
+    Raises:
+        AssertionError: The result differs from the float64 reference, or breaks another rule of the contract.
     """
-    pick = _pick(attn)
-    spec = pick.setup.spec
+    assessment = _assessment(attn)
+    spec = assessment.setup.spec
     sample = sample_call(attn, q_lens, kv_lens, strided=strided, additive_mask=additive_mask, cache_order=cache_order)
-    metadata = examples(pick.candidate.backend.metadata) if metadata is None else metadata
-    plan = attn.plan(**sample.step, metadata=metadata) if sample.step or metadata else None
+    metadata = examples(assessment.candidate.backend.metadata) if metadata is None else metadata
+    step = _on_device(assessment, sample, q_lens, kv_lens) if device_plan and sample.step else sample.step
+    plan = attn.plan(**step, metadata=metadata) if step or metadata else None
     # Several plans may be live at once, so a later one must not disturb this one.
     if sample.step:
         attn.plan(**_shuffled(attn, q_lens, kv_lens).step, metadata=metadata)
@@ -67,19 +108,40 @@ def check_call(
     try:
         with torch.enable_grad():
             attn.eval()
-            judge(pick, sample, run)
+            check_against_reference(assessment, sample, run)
+            if assessment.candidate.backend.approximate:
+                check_no_option_is_ignored(attn, sample, metadata)
             if "deterministic" in spec.needs:
                 _check_repeatable(attn, sample, plan)
             if "cuda_graph" in spec.needs:
-                _check_replay(attn, sample, _shuffled(attn, q_lens, kv_lens), q_lens, kv_lens, metadata)
+                _check_replay(attn, sample, step, _shuffled(attn, q_lens, kv_lens), q_lens, kv_lens, metadata)
             if spec.dropout:
                 _check_dropout(attn.train(), sample, plan)
     finally:
         attn.train(training)
 
 
-def _pick(attn: Attention) -> Assessment:
-    return attn._decision().picks[0]
+def device_plan_bounds(q_lens: Sequence[int], kv_lens: Sequence[int]) -> tuple[int, int]:
+    return max(q_lens), max(kv_lens) + _SLACK
+
+
+def _on_device(assessment: Assessment, sample: Sample, q_lens: Sequence[int], kv_lens: Sequence[int]) -> dict[str, Any]:
+    """The sample's step, as the keywords of a device plan."""
+    step, device = dict(sample.step), sample.q.device
+    on_host = assessment.needs_host_lengths or any(each.name in step for each in PLAN_OPTIONS)
+    for name in step.keys() & {"cu_seqlens_q", "cu_seqlens_k", "kv_lens"}:
+        step[name] = torch.tensor(step[name], dtype=torch.int32, device="cpu" if on_host else device)
+    if "page_table" in step:
+        table = torch.tensor(step["page_table"], device="cpu")
+        for row, q_len, kv_len in zip(table, q_lens, kv_lens, strict=True):
+            row[: assessment.setup.spec.pattern.first_key(kv_len - q_len) // sample.k.shape[1]] = -1
+        table[:, ::2].masked_fill_(table[:, ::2] < 0, 2**30)
+        step["page_table"] = table.to(device).repeat_interleave(2, dim=1)[:, ::2]
+    return step | dict(zip(("max_q_len", "max_kv_len"), device_plan_bounds(q_lens, kv_lens), strict=True))
+
+
+def _assessment(attn: Attention) -> Assessment:
+    return attn._decision().backends[0]
 
 
 def _call(attn: Attention, sample: Sample, plan: Plan | None, out: torch.Tensor | None = None) -> Result:
@@ -106,6 +168,7 @@ def _check_repeatable(attn: Attention, sample: Sample, plan: Plan | None) -> Non
 def _check_replay(
     attn: Attention,
     sample: Sample,
+    step: Mapping[str, Any],
     earlier: Sample,
     q_lens: Sequence[int],
     kv_lens: Sequence[int],
@@ -117,7 +180,7 @@ def _check_replay(
         tokens = None if spec.form == "decode" else sum(q_lens)
         if tokens == 0:
             return
-        plan = attn.graph_plan(len(q_lens), max(kv_lens) + 5, tokens, metadata=metadata)
+        plan = attn.graph_plan(len(q_lens), max(kv_lens) + _SLACK + 2, tokens, metadata=metadata)
         plan.update(**earlier.step)
     fixed = plan or (attn.plan(metadata=metadata) if metadata else None)
 
@@ -128,13 +191,13 @@ def _check_replay(
             with torch.cuda.graph(graph):
                 out, _ = _call(attn, sample, fixed)
         if plan is not None:
-            plan.update(**sample.step)
+            plan.update(**step)
         if graph is not None:
             graph.replay()
         else:
             out, _ = _call(attn, sample, fixed)
     expected, _ = expected_result(spec, sample)
-    compare("the output after update()", out, expected, sample.q, sample.q.dtype, tolerance_of(_pick(attn)))
+    compare("the output after update()", out, expected, sample.q, sample.q.dtype, tolerance_of(_assessment(attn)))
 
 
 def _check_dropout(attn: Attention, sample: Sample, plan: Plan | None) -> None:
@@ -157,6 +220,6 @@ def _check_dropout(attn: Attention, sample: Sample, plan: Plan | None) -> None:
         upstream = torch.randn_like(out)
         terms = (upstream * out).detach().cpu().double()
         (gradient,) = torch.autograd.grad(out, ones.v, upstream)
-        limit = (tolerance_of(_pick(attn)) or 1) * (1 + float(terms.norm()))
+        limit = (tolerance_of(_assessment(attn)) or 1) * (1 + float(terms.norm()))
         if not abs(float(gradient.cpu().double().sum() - terms.sum())) <= limit:
             raise MismatchError("the backward pass drops other weights than the forward pass")

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._data.spec import Spec
+from ._ignored import without_each_option
 
-_SWITCHES = {"strided": False, "additive_mask": False, "cache_order": None, "out": False}
+_SWITCHES = {"strided": False, "additive_mask": False, "cache_order": None, "out": False, "device_plan": False}
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Case:
     additive_mask: bool = False
     cache_order: str | None = None
     out: bool = False
+    device_plan: bool = False
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -49,11 +51,10 @@ class Case:
         """Its neighbours with one thing less, the largest steps first."""
         spec, replace = self.spec, dataclasses.replace
         yield from (replace(self, **{name: off}) for name, off in _SWITCHES.items() if getattr(self, name) != off)
-        plain: list[dict[str, Any]] = [{"needs": set(spec.needs) - {need}} for need in spec.needs]
-        plain += [{name: None} for name in ("softcap", "window", "scale", "kv_dtype", "head_size_v", "num_kv_heads")]
-        plain += [{"dropout": 0.0}, {} if spec.form == "decode" or "multi_item" in spec.needs else {"causal": False}]
-        plain += [{"num_heads": spec.group_size, "num_kv_heads": 1}]
-        yield from (replace(self, spec=new) for changes in plain if (new := spec.replace(**changes)) != spec)
+        yield from (replace(self, spec=plainer) for _, plainer in without_each_option(spec))
+        shapes: list[dict[str, Any]] = [{"kv_dtype": None}, {"head_size_v": None}, {"num_kv_heads": None}]
+        shapes += [{"num_heads": spec.group_size, "num_kv_heads": 1}]
+        yield from (replace(self, spec=new) for changes in shapes if (new := spec.replace(**changes)) != spec)
 
         count = len(self.q_lens)
         if count > 1:

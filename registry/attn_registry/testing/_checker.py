@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from .._checking.compare import MismatchError
 from .._isolation.child import located, root_cause
 from .._isolation.worker import LostError, Worker, packed
 from .._registry.catalog import Candidate
 from .._registry.registry import Registry
-from .._run.judge import MismatchError
 from .._run.module import Attention
 from ._calls import check_call
 from ._case import Case

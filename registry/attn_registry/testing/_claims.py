@@ -4,32 +4,18 @@ Many kernels compile for each dtype and head shape, so options are tried on one 
 """
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from .._data.contract import Capability
-from .._data.spec import FEATURES, Spec
+from .._data.options import FEATURES, NEEDS
+from .._data.spec import Spec
 from ._case import Case
 
 Lengths: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
 
-#: A claim, as changes to a spec or (with a leading dot) to a case.
-Knob: TypeAlias = dict[str, Any]
-
-# Small enough that one key too many or too few shows in bfloat16.
-_KNOBS: dict[str, list[Knob]] = {
-    "causal": [{"causal": True}],
-    "window": [{"causal": True, "window": (3, 0)}, {"causal": True, "window": (40, 0)}],
-    "noncausal_window": [{"causal": False, "window": window} for window in ((3, 2), (None, 1), (2, None))],
-    "softcap": [{"softcap": 1.0}],
-    "nonpositive_scale": [{"scale": -0.1}, {"scale": 0.0}],
-    "dropout": [{"dropout": 0.25}],
-    "mask": [{"needs": ["mask"]}, {"needs": ["mask"], ".additive_mask": True}],
-    "multi_item": [{"needs": ["multi_item"], "causal": True}],
-    "lse_grad": [{"needs": ["lse", "grad"]}],
-    "bias_grad": [{"needs": ["bias_grad", "mask"]}, {"needs": ["bias_grad", "alibi"]}],
-    **{need: [{"needs": [need]}] for need in ("sinks", "alibi", "lse", "grad", "deterministic", "cuda_graph")},
-}
+#: Changes to a spec or, with a leading dot, to a case.
+Change: TypeAlias = Mapping[str, Any]
 
 # Queries and keys. The first entries have the most edges; later ones are tame, for backends with limits.
 _DENSE = [(20, 45), (20, 7), (33, 33), (130, 130), (1, 37), (1, 1), (128, 128), (0, 5), (4, 0)]
@@ -43,15 +29,15 @@ _DECODE = [(17, 0, 1, 70, 16), (130, 300), (32, 32)]
 _LONG = [(300, 517), (1, 2100), (1025, 1025)]
 
 
-def cases_for(capability: Capability, deep: bool) -> Iterator[list[Case]]:
+def cases_for(capability: Capability, device_plans: bool, deep: bool) -> Iterator[list[Case]]:
     """Each entry lists alternatives, of which the first that the backend takes is run."""
     for form in capability.forms:
         base, lengths = _base(capability, form), _lengths(form, deep)
-        options, shapes = _options(capability, base), list(_shapes(capability, base, deep))
-        for knob in [{}, *itertools.chain(*options), *shapes]:
-            yield from ([_case(base, each, knob)] for each in lengths)
+        options, shapes = _options(capability, base, device_plans), list(_shapes(capability, base, deep))
+        for change in [{}, *itertools.chain(*options), *shapes]:
+            yield from ([_case(base, each, change)] for each in lengths)
         # The first form of each option stands for it. A deep run pairs everything, at more lengths.
-        paired = [*itertools.chain(*options), *shapes] if deep else [knobs[0] for knobs in options]
+        paired = [*itertools.chain(*options), *shapes] if deep else [changes[0] for changes in options]
         for pair in itertools.combinations(paired, 2):
             if _compatible(*pair):
                 alternatives = [_case(base, each, *pair) for each in lengths]
@@ -75,15 +61,20 @@ def _base(capability: Capability, form: str) -> Spec:
     )
 
 
-def _options(capability: Capability, base: Spec) -> list[list[Knob]]:
-    declared = set(capability.features) - (set() if base.form == "prefill" else {"multi_item"})
-    knobs = (_KNOBS.get(name, []) for name in FEATURES if name in declared)
+def _options(capability: Capability, base: Spec, device_plans: bool) -> list[list[Change]]:
+    declared = {
+        name: each for name, each in FEATURES.items() if name in capability.features and base.form in each.forms
+    }
+    changes = (each.cases or ([{"needs": [name]}] if name in NEEDS else []) for name, each in declared.items())
     claimed = [
-        kept for each in knobs if (kept := [knob for knob in each if declared.issuperset(knob.get("needs", ()))])
+        kept
+        for each in changes
+        if (kept := [change for change in each if declared.keys() >= {*change.get("needs", ())}])
     ]
     # Every backend must honour these.
-    implied: list[list[Knob]] = [[{"scale": 2 * base.softmax_scale}], [{".strided": True}], [{".out": True}]]
+    implied: list[list[Change]] = [[{"scale": 2 * base.softmax_scale}], [{".strided": True}], [{".out": True}]]
     implied += [[{"causal": False}]] if base.causal else []
+    implied += [[{".device_plan": True}]] if device_plans and base.form != "dense" else []
     if base.paged and capability.kv_dtypes:
         claimed.append([{"kv_dtype": dtype} for dtype in capability.kv_dtypes])
     if "head_size_v" in capability.features:
@@ -92,7 +83,7 @@ def _options(capability: Capability, base: Spec) -> list[list[Knob]]:
     return [*claimed, *implied]
 
 
-def _shapes(capability: Capability, base: Spec, deep: bool) -> Iterator[Knob]:
+def _shapes(capability: Capability, base: Spec, deep: bool) -> Iterator[Change]:
     causal = {"causal": True} if "causal" in capability.features else {}
     yield from ({"dtype": dtype, **causal} for dtype in capability.dtypes if dtype != base.dtype)
     if "gqa" in capability.features:
@@ -128,12 +119,12 @@ def _lengths(form: str, deep: bool) -> list[Lengths]:
     return [*_PACKED, *(((q_len, 3), (kv_len, 3)) for q_len, kv_len in long)]
 
 
-def _compatible(one: Knob, other: Knob) -> bool:
+def _compatible(one: Change, other: Change) -> bool:
     return all(key == "needs" or one[key] == other[key] for key in one.keys() & other.keys())
 
 
-def _case(base: Spec, lengths: Lengths, *knobs: Knob) -> Case:
-    changes = {key: value for knob in knobs for key, value in knob.items()}
-    changes["needs"] = [need for knob in knobs for need in knob.get("needs", ())]
-    switches = {key[1:]: changes.pop(key) for key in list(changes) if key.startswith(".")}
-    return Case(base.replace(**changes), *lengths, **switches)
+def _case(base: Spec, lengths: Lengths, *changes: Change) -> Case:
+    fields = {key: value for change in changes for key, value in change.items()}
+    fields["needs"] = [need for change in changes for need in change.get("needs", ())]
+    switches = {key[1:]: fields.pop(key) for key in list(fields) if key.startswith(".")}
+    return Case(base.replace(**fields), *lengths, **switches)

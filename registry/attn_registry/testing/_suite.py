@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from typing import Any
 
+from .._batch.sequences import bounded_extent
 from .._data.findings import Extent, Rejection
+from .._data.options import sample_mask_shape
 from .._data.spec import Spec
-from .._run.samples import mask_shape
 from .._select.assess import Assessment, reassess
 from .._select.requirements import unfit_hardware
+from ._calls import device_plan_bounds
 from ._case import Case
 from ._checker import Checker, Finding
 from ._claims import cases_for
@@ -57,7 +59,7 @@ class Suite:
             if unfit_hardware(capability.hardware, platform):
                 continue
             claims |= {*capability.forms, *capability.dtypes, *capability.kv_dtypes, *capability.features}
-            for alternatives in cases_for(capability, deep):
+            for alternatives in cases_for(capability, self._seed.takes_device_plans, deep):
                 case = next(filter(self._takes, alternatives), None)
                 if case is None:
                     self._report.skipped += 1
@@ -81,14 +83,19 @@ class Suite:
     def _takes(self, case: Case) -> bool:
         if case.spec not in self._assessed:
             self._assessed[case.spec] = reassess(self._seed, case.spec)
-        pick, size = self._assessed[case.spec], case.spec.page_size
+        assessment, size = self._assessed[case.spec], case.spec.page_size
         pages = size and 1 + sum(-(-length // size) for length in case.kv_lens)
         extent = Extent(q_lens=case.q_lens, kv_lens=case.kv_lens, page_size=size, num_pages=pages)
         if "mask" in case.spec.needs:
             additive = case.additive_mask or "bias_grad" in case.spec.needs
-            shape = mask_shape(case.spec, case.q_lens, case.kv_lens, additive)
+            shape = sample_mask_shape(case.spec, case.q_lens, case.kv_lens, additive)
             extent = dataclasses.replace(extent, mask_shape=shape, additive_mask=additive)
-        return not pick.rejections and not any(limit.exceeded(extent) for limit in pick.call_limits)
+        extents = [extent]
+        if case.device_plan and not assessment.needs_host_lengths:
+            extents.append(
+                bounded_extent(len(case.q_lens), *device_plan_bounds(case.q_lens, case.kv_lens), size, pages)
+            )
+        return not assessment.rejections and not any(map(assessment.exceeded, extents))
 
     def _record(self, case: Case, finding: Finding, checker: Checker) -> None:
         for small, failure in self._smallest:

@@ -8,8 +8,9 @@ from .._data.errors import AttentionError
 from .._data.findings import Rejection
 from .._data.frozen import freeze
 from .._data.platform import Platform
-from .._data.spec import Spec, finite
+from .._data.spec import Spec
 from .._data.text import listed
+from .._data.values import finite
 from .._machine.detect import detect_platforms
 from .._machine.resolve import device_platform
 from .._registry.catalog import Candidate

@@ -1,13 +1,14 @@
 """The half of the backend contract that needs torch. Import it from kernel code, not from a declaration."""
 
+from ._empty_rows import EmptyRowFilter, Sighted, dense_batch
 from ._kernel import Batch, Call, Indices, Kernel, Result, Shortcut
-from ._sighted import Sighted, dense_batch
 from ._tensors import aligned, merge_stacked, visible_keys, with_sinks, without_keys
 from ._vendor import Workspace, check_cache_strides, rounded_query, workspace
 
 __all__ = [
     "Batch",
     "Call",
+    "EmptyRowFilter",
     "Indices",
     "Kernel",
     "Result",

@@ -11,9 +11,14 @@ from ._tensors import is_aligned
 
 
 class Workspace(NamedTuple):
-    #: Bytes, all zero at first.
+    """Scratch memory on a device.
+
+    Attributes:
+        memory: A 1-D uint8 tensor, all zero at first.
+        lock: Hold it while launching, so that two threads' kernels do not take turns in the memory.
+    """
+
     memory: Tensor
-    #: Hold it while launching, so that two threads' kernels do not take turns in the memory.
     lock: threading.Lock
 
 
@@ -22,7 +27,16 @@ _creating = threading.Lock()
 
 
 def workspace(name: str, device: torch.device, size: int) -> Workspace:
-    """Scratch memory that every layer shares. It is never freed, because a CUDA graph may hold its address."""
+    """Get scratch memory that every layer shares. It is never freed, because a CUDA graph may hold its address.
+
+    Args:
+        name: Whose it is. Other names get other memory.
+        device: Where it lies.
+        size: In bytes.
+
+    Returns:
+        The same workspace for the same three arguments.
+    """
     with _creating, torch.inference_mode(False):
         if (name, device, size) not in _workspaces:
             memory = torch.zeros(size, dtype=torch.uint8, device=device)
@@ -31,9 +45,16 @@ def workspace(name: str, device: torch.device, size: int) -> Workspace:
 
 
 def check_cache_strides(backend: str, k: Tensor, v: Tensor, *, alike: bool = False) -> None:
-    """Raises for a cache that a kernel would misread: copying one for each call is never an option.
+    """Refuse a cache that a kernel would misread, since copying one for each call is never an option.
 
-    Rows must start on multiples of 16 bytes. With `alike`, K's strides must serve for V too.
+    Args:
+        backend: The name for the error.
+        k: The (pages, page_size, Hkv, D) key cache.
+        v: The value cache.
+        alike: K's strides must serve for V too.
+
+    Raises:
+        AttentionError: A row does not start on a multiple of 16 bytes, or is not contiguous; or the strides differ.
     """
     step = 16 // k.element_size()
     pairs = zip(k.shape, k.stride(), v.stride(), strict=True)
@@ -47,6 +68,14 @@ def check_cache_strides(backend: str, k: Tensor, v: Tensor, *, alike: bool = Fal
 
 
 def rounded_query(q: Tensor, dtype: torch.dtype) -> Tensor:
-    """For a kernel that takes q in the cache's fp8 type. A plain cast would turn large values into NaN."""
+    """Round q for a kernel that takes it in the cache's fp8 type. A plain cast would turn large values into NaN.
+
+    Args:
+        q: Queries of any shape.
+        dtype: The fp8 type.
+
+    Returns:
+        A contiguous copy, saturated at that type's largest value.
+    """
     most = torch.finfo(dtype).max
     return q.clamp(-most, most).to(dtype, memory_format=torch.contiguous_format)

@@ -105,7 +105,8 @@ def load_keys(problem: Problem, sequence: Sequence, key: tl.tensor, S: tl.conste
     if S.page_size:
         # Unsigned division needs no correction for the sign.
         page, token = key.to(tl.uint32) // S.page_size, key.to(tl.uint32) % S.page_size
-        outer = tl.load(problem.page_table + sequence.index * wide(problem.table_width) + page.to(tl.int32))
+        column = page.to(tl.int32) if S.table_step == 1 else page.to(tl.int64) * S.table_step
+        outer = tl.load(problem.page_table + sequence.index * wide(problem.table_stride) + column)
     else:
         outer = sequence.index if S.form == "dense" else sequence.kv_start
         token = key

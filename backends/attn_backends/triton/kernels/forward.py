@@ -133,10 +133,10 @@ def _attend_span(
 
 @triton.jit
 def _weigh(
-    score: tl.tensor, unit: tl.tensor, peak: tl.tensor, MAY_BE_BLIND: tl.constexpr
+    score: tl.tensor, unit: tl.tensor, peak: tl.tensor, MAY_BE_EMPTY: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """One step of the online softmax: the new weights, the factor for what came before, and the new peak."""
     new_peak = tl.maximum(peak, tl.max(score, 1) * unit)
     # A row that has seen no key yet would subtract infinity from itself.
-    shift = tl.where(new_peak == -float("inf"), 0, new_peak) if MAY_BE_BLIND else new_peak
+    shift = tl.where(new_peak == -float("inf"), 0, new_peak) if MAY_BE_EMPTY else new_peak
     return tl.exp2(score * unit - shift[:, None]), tl.exp2(peak - shift), new_peak

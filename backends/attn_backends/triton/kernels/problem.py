@@ -49,7 +49,7 @@ class Problem(NamedTuple):
     cu_seqlens_q: tl.tensor
     cu_seqlens_k: tl.tensor
     page_table: tl.tensor
-    table_width: tl.tensor
+    table_stride: tl.tensor
     sequences: tl.tensor
     #: On the dense form alone.
     q_len: tl.tensor
@@ -80,6 +80,8 @@ class Static(NamedTuple):
     #: The strides along the head size. Only a cache can have another than 1, because it is never copied.
     k_step: int
     v_step: int
+    #: The stride along a row of the page table, which a device plan never copies either.
+    table_step: int
     #: A stride within a tile needs 64 bits, which makes each row's address twice as dear.
     far: bool
     has_left: bool

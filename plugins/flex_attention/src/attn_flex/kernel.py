@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from attn_registry import Setup
+from attn_registry import Pattern, Setup
 from attn_registry.toolkit import Batch, Call, Kernel, Result, with_sinks
 
 from .layout import BLOCK, Layout, lay_out
@@ -46,12 +46,10 @@ def _compiled(*kind: object) -> Callable[..., Result]:
 
 
 @lru_cache(maxsize=16)
-def _layout(
-    q_lens: tuple[int, ...], kv_lens: tuple[int, ...], reach: tuple[int | None, int | None], device: torch.device
-) -> Layout:
+def _layout(q_lens: tuple[int, ...], kv_lens: tuple[int, ...], pattern: Pattern, device: torch.device) -> Layout:
     # Training may reuse a layout that was first made under inference_mode.
     with torch.inference_mode(False):
-        layout = lay_out(q_lens, kv_lens, reach, device)
+        layout = lay_out(q_lens, kv_lens, pattern, device)
     for spans in (layout.first, layout.last, layout.position):
         torch._dynamo.mark_static(spans)
     for table in layout.tables:
@@ -69,13 +67,13 @@ class Flex(Kernel):
     def plan(self, batch: Batch) -> Layout | None:
         if not sum(batch.q_lens) or not sum(batch.kv_lens):
             return None
-        return _layout(batch.q_lens, batch.kv_lens, self.spec.reach, self.device)
+        return _layout(batch.q_lens, batch.kv_lens, self.spec.pattern, self.device)
 
     def run(self, call: Call) -> Result:
         q, k, v, layout = call.q, call.k, call.v, call.state
         if self.spec.form == "dense":
             count = len(q) if self.packs else 1
-            layout = _layout((q.shape[1],) * count, (k.shape[1],) * count, self.spec.reach, self.device)
+            layout = _layout((q.shape[1],) * count, (k.shape[1],) * count, self.spec.pattern, self.device)
         if self.packs:
             q, k, v = (each.reshape(1, -1, *each.shape[-2:]) for each in (q, k, v))
 

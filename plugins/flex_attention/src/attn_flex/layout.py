@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from attn_registry import Pattern
+
 BLOCK = 128
 
 
@@ -22,19 +24,16 @@ class Layout(NamedTuple):
     tables: tuple[Tensor, ...]
 
 
-def lay_out(
-    q_lens: Sequence[int], kv_lens: Sequence[int], reach: tuple[int | None, int | None], device: torch.device
-) -> Layout:
+def lay_out(q_lens: Sequence[int], kv_lens: Sequence[int], pattern: Pattern, device: torch.device) -> Layout:
     """On the CPU, from the lengths alone. torch's create_block_mask would evaluate every query and key."""
     queries, keys = torch.tensor(q_lens, device="cpu"), torch.tensor(kv_lens, device="cpu")
     ends = keys.cumsum(0)
-    first, last = (ends - keys).repeat_interleave(queries), (ends - 1).repeat_interleave(queries)
-    position = torch.arange(len(first), device="cpu") + (ends - queries.cumsum(0)).repeat_interleave(queries)
-    left, right = reach
-    if left is not None:
-        first = first.maximum(position - left)
-    if right is not None:
-        last = last.minimum(position + right)
+    starts, lengths = (ends - keys).repeat_interleave(queries), keys.repeat_interleave(queries)
+    position = torch.arange(len(starts), device="cpu") + (ends - queries.cumsum(0)).repeat_interleave(queries)
+    first, last = (
+        starts + pattern.first_key(position - starts),
+        starts + pattern.end_key(position - starts, lengths) - 1,
+    )
 
     # The last block is filled up with its last query, which changes neither extreme.
     rows = torch.arange(-(-len(first) // BLOCK) * BLOCK, device="cpu").clamp(max=len(first) - 1).view(-1, BLOCK)

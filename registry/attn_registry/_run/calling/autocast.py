@@ -1,12 +1,7 @@
-"""Between a spec's dtype names and torch's dtypes, and the autocast rule."""
+"""The autocast rule."""
 
 import torch
 from torch import Tensor
-
-from .._data.spec import DTYPES, TORCH_DTYPE_NAMES
-
-TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, own) for name, own in TORCH_DTYPE_NAMES.items()}
-QUERY_DTYPES = {TORCH_DTYPES[name] for name in DTYPES}
 
 _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
 

@@ -1,4 +1,4 @@
-"""Holds one call's result against the float64 reference."""
+"""Compares one call's result with the float64 reference."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import reference
+from .._data.options import SPEC_OPTIONS
 from .._data.spec import Spec
 from .._select.assess import Assessment
 from ..toolkit import Result
@@ -21,9 +22,9 @@ class MismatchError(AssertionError):
     """A backend's result is wrong."""
 
 
-def judge(pick: Assessment, sample: Sample, run: Callable[[], Result]) -> None:
+def check_against_reference(assessment: Assessment, sample: Sample, run: Callable[[], Result]) -> None:
     """Checks the output, the LSE and gradients where the spec needs them, and that no input changed."""
-    spec, tolerance = pick.setup.spec, tolerance_of(pick)
+    spec, tolerance = assessment.setup.spec, tolerance_of(assessment)
     before = {name: _bits(tensor) for name, tensor in sample.tensors.items()}
     expected = expected_result(spec, sample)
     result = run()
@@ -39,16 +40,18 @@ def judge(pick: Assessment, sample: Sample, run: Callable[[], Result]) -> None:
         coarser = tolerance and max(tolerance, TOLERANCES["float32"])
         compare("the LSE", result[1], expected[1], sample.q, torch.float32, coarser)
     if "grad" in spec.needs:
-        _judge_gradients(sample, [each for each in result[:count] if each is not None], expected[:count], tolerance)
+        _check_gradients(sample, [each for each in result[:count] if each is not None], expected[:count], tolerance)
 
 
-def tolerance_of(pick: Assessment) -> float | None:
+def tolerance_of(assessment: Assessment) -> float | None:
     """None for an approximate backend that states none: its numbers need only be finite."""
-    spec, backend = pick.setup.spec, pick.candidate.backend
+    spec, backend = assessment.setup.spec, assessment.candidate.backend
     if backend.approximate:
         return backend.tolerance
     return (
-        _FP8_TOLERANCE if spec.kv_dtype and pick.capability and pick.capability.rounds_query else TOLERANCES[spec.dtype]
+        _FP8_TOLERANCE
+        if spec.kv_dtype and assessment.capability and assessment.capability.rounds_query
+        else TOLERANCES[spec.dtype]
     )
 
 
@@ -57,7 +60,7 @@ def expected_result(spec: Spec, sample: Sample) -> tuple[Tensor, Tensor]:
     if not spec.paged:
         function = reference.attention if spec.form == "dense" else reference.varlen_attention
     options = {name: value for name, value in sample.options.items() if name != "return_lse"}
-    options |= {"causal": spec.causal, "scale": spec.scale, "window": spec.window, "softcap": spec.softcap}
+    options |= {each.name: getattr(spec, each.name) for each in SPEC_OPTIONS if not each.training_only}
     with torch.device("cpu"):
         return function(sample.q, sample.k, sample.v, **sample.step, **options)
 
@@ -98,7 +101,7 @@ def gradients(sample: Sample, results: Sequence[Tensor]) -> dict[str, Tensor]:
     return dict(zip(leaves, found, strict=True))
 
 
-def _judge_gradients(
+def _check_gradients(
     sample: Sample, results: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float | None
 ) -> None:
     found, wanted = gradients(sample, results), gradients(sample, expected)

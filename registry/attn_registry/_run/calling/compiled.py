@@ -11,25 +11,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..toolkit import Call, Result
-from .binder import Binder
+from ..._data.options import SCALAR_OPTIONS, TENSOR_OPTIONS
+from ...toolkit import Call, Result
+from ..binding.layer import SharedLayer
+from ..planning.plan import Plan
 from .dispatch import dispatch
-from .plan import Plan
 
-_TENSORS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? alibi_slopes"
-_SETTINGS = "Tensor? plan, Tensor? seed, str layer, bool return_lse, float dropout, float k_scale, float v_scale"
-_DIFFERENTIABLE = 6
+# The op takes the tensors, then the plan, a seed and the layer, and then the scalars.
+_TENSOR_NAMES = ("q", "k", "v", *(each.name for each in TENSOR_OPTIONS))
+_SCALAR_NAMES = tuple(each.name for each in SCALAR_OPTIONS)
+_DIFFERENTIABLE = len(_TENSOR_NAMES)
+
+_TENSORS = ", ".join(["Tensor q, Tensor k, Tensor v", *(f"Tensor? {each.name}" for each in TENSOR_OPTIONS)])
+_SETTINGS = ", ".join(
+    ["Tensor? plan, Tensor? seed, str layer", *(f"{type(each.off).__name__} {each.name}" for each in SCALAR_OPTIONS)]
+)
 
 
 def traced(layer: str, call: Call, plan: Plan | None) -> Result:
     # The backward op runs the forward pass again, and must drop the same weights.
     seed = torch.randint(2**62, (), device="cpu") if call.dropout else None
     out, lse = _attend(
-        *(call.q, call.k, call.v, call.mask, call.sinks, call.alibi_slopes),
+        *[getattr(call, name) for name in _TENSOR_NAMES],
         *(None if plan is None else plan._token, seed, layer),
-        *(call.return_lse, call.dropout, call.k_scale, call.v_scale),
+        *[getattr(call, name) for name in _SCALAR_NAMES],
     )
     return out, lse
+
+
+def _call_of(arguments: tuple[Any, ...]) -> Call:
+    values = (*arguments[:_DIFFERENTIABLE], *arguments[-len(_SCALAR_NAMES) :])
+    return Call(**dict(zip((*_TENSOR_NAMES, *_SCALAR_NAMES), values, strict=True)))
 
 
 def empty_result(q: Tensor, v: Tensor, return_lse: bool) -> tuple[Tensor, Tensor]:
@@ -38,11 +50,10 @@ def empty_result(q: Tensor, v: Tensor, return_lse: bool) -> tuple[Tensor, Tensor
 
 
 def _eager(*arguments: Any) -> tuple[Tensor, Tensor]:
-    token, seed, layer, *settings = arguments[_DIFFERENTIABLE:]
-    binder = Binder.named(layer)
-    call = Call(*arguments[:_DIFFERENTIABLE], *settings)
+    plan_token, seed, layer_token, *_ = arguments[_DIFFERENTIABLE:]
+    layer, call = SharedLayer.from_token(layer_token), _call_of(arguments)
     with _seeded(seed, call.q.device), torch.autocast(call.q.device.type, enabled=False):
-        out, lse = dispatch(binder, call, None if token is None else Plan._from_token(binder, token))
+        (out, lse), _ = dispatch(layer, call, None if plan_token is None else Plan._from_token(layer, plan_token))
     return out.contiguous(), lse.contiguous() if call.return_lse and lse is not None else out.new_empty(0).float()
 
 
@@ -56,8 +67,8 @@ def _attend(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 @_attend.register_fake
 def _(*arguments: Any) -> tuple[Tensor, Tensor]:
-    q, _, v, *_, return_lse, _, _, _ = arguments
-    return empty_result(q, v, return_lse)
+    call = _call_of(arguments)
+    return empty_result(call.q, call.v, call.return_lse)
 
 
 @torch.library.custom_op(

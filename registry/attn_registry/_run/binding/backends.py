@@ -1,4 +1,4 @@
-"""A choice whose kernels have been constructed."""
+"""Backends whose kernels have been constructed, and a layer's set of them on one device."""
 
 from __future__ import annotations
 
@@ -8,32 +8,37 @@ from typing import Any
 
 import torch
 
-from .._data.errors import AttentionError
-from .._data.findings import Extent, Rejection
-from .._data.selection import NO_BACKEND, Selection, for_component
-from .._data.text import listed
-from .._select.assess import Assessment, reassess
-from .._select.walk import Decision
-from ..toolkit import Batch, Call, Kernel, Result
+from ..._data.contract import Backend
+from ..._data.errors import AttentionError
+from ..._data.findings import Extent, Rejection
+from ..._data.selection import NO_BACKEND, Selection, for_component
+from ..._data.text import listed
+from ..._select.assess import Assessment, reassess
+from ..._select.walk import Decision
+from ...toolkit import Batch, Call, Kernel, Result
 
 _HERE = nullcontext()
 
 
 @dataclass(frozen=True, eq=False)
-class Route:
-    """A candidate whose kernel stands ready."""
+class LoadedBackend:
+    """A backend or variant with its kernel, for one spec on one device."""
 
-    pick: Assessment
+    assessment: Assessment
     kernel: Kernel
     _lacks: dict[str, tuple[Rejection, ...]] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
-        return self.pick.candidate.name
+        return self.assessment.candidate.name
+
+    @property
+    def declaration(self) -> Backend:
+        return self.assessment.candidate.backend
 
     @property
     def device(self) -> torch.device:
-        return torch.device(self.pick.setup.platform.device)
+        return torch.device(self.assessment.setup.platform.device)
 
     def on_device(self) -> AbstractContextManager[object]:
         """Triton and several vendors launch on the current device, wherever the tensors are."""
@@ -56,8 +61,8 @@ class Route:
     def lacks(self, need: str) -> tuple[Rejection, ...]:
         """Why it could not also meet a need that the spec does not state."""
         if need not in self._lacks:
-            spec = self.pick.setup.spec
-            self._lacks[need] = reassess(self.pick, spec.replace(needs=(*spec.needs, need))).rejections
+            spec = self.assessment.setup.spec
+            self._lacks[need] = reassess(self.assessment, spec.replace(needs=(*spec.needs, need))).rejections
         return self._lacks[need]
 
     def require(self, need: str, cause: str, otherwise: str = "") -> None:
@@ -67,31 +72,33 @@ class Route:
                 f"to the spec's needs, so that a backend that can is chosen{otherwise and ', or '}{otherwise}."
             )
 
-    def exceeded(self, extent: Extent) -> list[str]:
-        return [limit.message for limit in self.pick.call_limits if limit.exceeded(extent)]
-
 
 @dataclass(frozen=True, eq=False)
-class Binding:
-    """A choice for one device and dtype."""
+class BoundLayer:
+    """A layer's selection and kernels for one device and dtype."""
 
     decision: Decision
     selection: Selection
     device: torch.device
     #: The chosen backend, and after it those that take the calls beyond its limits.
-    routes: tuple[Route, ...]
+    backends: tuple[LoadedBackend, ...]
 
-    def route(self, extent: Extent) -> Route:
-        for route in self.routes:
-            if not route.exceeded(extent):
-                return route
+    @property
+    def chosen(self) -> LoadedBackend:
+        return self.backends[0]
+
+    def backend_for(self, extent: Extent) -> LoadedBackend:
+        """The first whose limits allow a call of these sizes."""
+        for backend in self.backends:
+            if not backend.assessment.exceeded(extent):
+                return backend
         sizes = f"up to {max(extent.q_lens, default=0)} queries over {max(extent.kv_lens, default=0)} keys"
         if extent.page_size:
             sizes += f", {extent.num_pages:,} pages" if extent.num_pages else ", pages"
             sizes += f" of {extent.page_size}"
         if extent.mask_shape:
             sizes += f" with {'an additive' if extent.additive_mask else 'a boolean'} mask of {extent.mask_shape}"
-        limits = "; ".join(f"{route.name} {listed(route.exceeded(extent), 'and')}" for route in self.routes)
+        limits = "; ".join(f"{each.name} {listed(each.assessment.exceeded(extent), 'and')}" for each in self.backends)
         raise AttentionError(
             f"{NO_BACKEND}{for_component(self.selection.component)}: this call has {sizes}, and {limits}. "
             f"A request that ends in '/auto' lets another backend take such calls."

@@ -14,7 +14,7 @@ def used():
     layer, q = ar.Attention(small(causal=True), device="cpu"), torch.randn(1, 5, 2, 8)
     for _ in range(2):
         assert_matches(layer(q, q, q), reference.attention(q, q, q, causal=True), q.dtype)
-    assert layer._binder.shortcuts
+    assert layer._layer.kernels
     return layer, q
 
 
@@ -47,9 +47,9 @@ def test_autocast_and_gradients_are_still_noticed(used):
 
 def test_they_are_bounded(used):
     layer, q = used
-    for length in range(1, 200):
+    for length in range(1, 300):
         layer(q, *torch.randn(2, 1, length, 2, 8))
-    assert len(layer._binder.shortcuts) <= 64
+    assert len(layer._layer.kernels) <= 256
 
 
 def test_a_one_off_call_follows_every_registration():

@@ -9,15 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._data.findings import Extent
+from .._data.options import CALL_OPTIONS, PLAN_OPTIONS, TENSOR_OPTIONS
 from .._data.spec import Spec
 from .._select.assess import Assessment
 from .._select.cache_layout import CacheLayout, agree_on_cache
-from .dtypes import TORCH_DTYPES
+from ..toolkit._dtypes import TORCH_DTYPES
 
 
 @dataclass
 class Sample:
-    """The call is `attn(q, k, v, attn.plan(**step), **options)`."""
+    """The inputs of one call, which is `attn(q, k, v, attn.plan(**step), **options)`.
+
+    Attributes:
+        q: The queries.
+        k: The keys, or their cache.
+        v: The values, or their cache.
+        step: The keywords of `plan`. There are none on the dense form.
+        options: The keywords of the call.
+    """
 
     q: Tensor
     k: Tensor
@@ -27,16 +37,25 @@ class Sample:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
+        """q, k, v and the options that are tensors, by name."""
         named = {"q": self.q, "k": self.k, "v": self.v, **self.options}
         return {name: value for name, value in named.items() if isinstance(value, Tensor)}
 
 
+@dataclass
 class _Source:
     """Draws on the CPU from its own generator, so that every device gets the same values and no seed is touched."""
 
-    def __init__(self, spec: Spec, device: torch.device, strided: bool) -> None:
-        self.spec, self.device, self.strided = spec, device, strided
-        self.generator = torch.Generator().manual_seed(0)
+    spec: Spec
+    q_lens: Sequence[int]
+    kv_lens: Sequence[int]
+    device: torch.device
+    strided: bool
+    additive_mask: bool
+    generator: torch.Generator = dataclasses.field(default_factory=lambda: torch.Generator().manual_seed(0))
+
+    def tensor(self, values: Tensor | Sequence[float], dtype: str) -> Tensor:
+        return torch.as_tensor(values, dtype=TORCH_DTYPES[dtype], device="cpu")
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator, device="cpu")
@@ -52,7 +71,7 @@ class _Source:
 
 
 def make_sample(
-    pick: Assessment,
+    assessment: Assessment,
     q_lens: Sequence[int],
     kv_lens: Sequence[int],
     *,
@@ -61,25 +80,23 @@ def make_sample(
     cache_order: str | None = None,
 ) -> Sample:
     """On the dense form, the sequences are the batch, and must have equal lengths."""
-    spec = pick.setup.spec
-    source = _Source(spec, torch.device(pick.setup.platform.device), strided)
+    spec = assessment.setup.spec
+    device = torch.device(assessment.setup.platform.device)
+    source = _Source(spec, q_lens, kv_lens, device, strided, additive_mask or "bias_grad" in spec.needs)
     q_axes = (len(q_lens), q_lens[0]) if spec.form == "dense" else (sum(q_lens),)
     q = source.normal(*q_axes, spec.num_heads, spec.head_size)
     if spec.kv_dtype:
-        # Exact in fp8, so that a kernel which rounds the query is judged on the rest.
+        # Exact in fp8, so that a kernel which rounds the query is checked on the rest.
         q = q.to(TORCH_DTYPES[spec.kv_dtype]).float()
-    options = _options(source, q_lens, kv_lens, additive_mask)
+    options = _call_options(source)
     step: dict[str, Any] = {"cu_seqlens_q": _offsets(q_lens)} if spec.form in ("varlen", "prefill") else {}
 
     if spec.paged:
-        layout = agree_on_cache([[pick]])
-        fixed_order = bool(pick.capability and pick.capability.cache_orders)
+        layout = agree_on_cache([[assessment]])
+        fixed_order = bool(assessment.capability and assessment.capability.cache_orders)
         layout = dataclasses.replace(layout, order=cache_order or layout.order)
         k, v, table = _cache(source, layout, kv_lens, fixed_order)
         step |= {"page_table": table, "kv_lens": list(kv_lens)}
-        if "multi_item" in spec.needs:
-            # After a prefix of half the request: an empty item, a short one, and a long one.
-            step["delimiters"] = [[at for at in (n // 2, n // 2 + 1, n // 2 + 5) if at < n] for n in kv_lens]
     else:
         kv_axes = (len(kv_lens), kv_lens[0]) if spec.form == "dense" else (sum(kv_lens),)
         k, v = (
@@ -87,35 +104,39 @@ def make_sample(
             for size in (spec.head_size, spec.head_size_v)
         )
         step |= {"cu_seqlens_k": _offsets(kv_lens)} if spec.form == "varlen" else {}
+    step |= {each.name: each.sample(source) for each in PLAN_OPTIONS if each.feature in spec.needs}
 
     sample = Sample(source.place(q, spec.dtype), k, v, step, options)
+    gradients = {each.name: each.gradient for each in TENSOR_OPTIONS}
     for name, tensor in sample.tensors.items():
-        if tensor.is_floating_point() and ("bias_grad" if name in ("mask", "alibi_slopes") else "grad") in spec.needs:
+        if tensor.is_floating_point() and gradients.get(name, "grad") in spec.needs:
             tensor.requires_grad_()
     return sample
 
 
-def mask_shape(spec: Spec, q_lens: Sequence[int], kv_lens: Sequence[int], additive: bool) -> tuple[int, ...]:
-    return len(q_lens), spec.num_heads if additive else 1, q_lens[0], kv_lens[0]
+def sample_extent(spec: Spec, sample: Sample, q_lens: Sequence[int], kv_lens: Sequence[int]) -> Extent:
+    num_pages, page_size = sample.k.shape[:2] if spec.paged else (None, None)
+    mask = sample.options.get("mask")
+    return Extent(
+        q_lens=tuple(q_lens),
+        kv_lens=tuple(kv_lens),
+        page_size=page_size,
+        num_pages=num_pages,
+        mask_shape=None if mask is None else tuple(mask.shape),
+        additive_mask=mask is not None and mask.is_floating_point(),
+    )
 
 
-def _options(source: _Source, q_lens: Sequence[int], kv_lens: Sequence[int], additive_mask: bool) -> dict[str, Any]:
-    spec, heads = source.spec, source.spec.num_heads
-    tensors = {}
-    if "mask" in spec.needs:
-        additive = additive_mask or "bias_grad" in spec.needs
-        keep = source.normal(*mask_shape(spec, q_lens, kv_lens, additive)) > -0.5
-        keep[:, :, 1:2] = False
-        bias = source.normal(*keep.shape).masked_fill(~keep, -torch.inf).to(TORCH_DTYPES[spec.dtype])
-        tensors["mask"] = bias if additive else keep
-    if "sinks" in spec.needs:
-        tensors["sinks"] = source.normal(heads) + 2
-    if "alibi" in spec.needs:
-        # The slopes of the ALiBi paper, which are the only ones that some kernels have.
-        tensors["alibi_slopes"] = 2 ** (-8 * torch.arange(1, heads + 1, device="cpu") / heads)
-    options: dict[str, Any] = {name: tensor.to(source.device) for name, tensor in tensors.items()}
-    options |= {"k_scale": 0.5, "v_scale": 1.5} if spec.kv_dtype else {}
-    return options | ({"return_lse": True} if "lse" in spec.needs else {})
+def _call_options(source: _Source) -> dict[str, Any]:
+    options = {}
+    for option in CALL_OPTIONS:
+        if option.feature is None or option.feature in source.spec.needs:
+            value = option.sample(source)
+            if isinstance(value, Tensor):
+                options[option.name] = value.to(source.device)
+            elif value != option.off:
+                options[option.name] = value
+    return options
 
 
 def _cache(

@@ -15,7 +15,7 @@ from .._data.errors import AttentionError
 from .._data.text import fold
 from .command import read_command
 from .flags import BY_KEY, SKIP_SOFTMAX, Flag, flag_of, key_of
-from .report import Notebook
+from .report import Findings
 from .values import shown, sizes, switch
 
 FlagsLike: TypeAlias = str | Sequence[str] | Mapping[str, Any] | argparse.Namespace
@@ -27,7 +27,7 @@ _ALSO_THE_SERVERS = ("half", "float", "bf16")
 
 
 @dataclass
-class Given:
+class UserFlags:
     #: Our flags by key, read.
     values: dict[str, Any] = field(default_factory=dict)
     #: Our flags whose value could not be read. Rules that depend on one say nothing.
@@ -39,19 +39,19 @@ class Given:
     variables: dict[str, float] = field(default_factory=dict)
 
 
-def respelt(notebook: Notebook, flag: str, typed: str, spelling: str) -> None:
-    notebook.warn("spelling", flag, f"The server does not take {typed}, so launch_args has {spelling}")
+def respelt(findings: Findings, flag: str, typed: str, spelling: str) -> None:
+    findings.warn("spelling", flag, f"The server does not take {typed}, so launch_args has {spelling}")
 
 
-def read_given(flags: FlagsLike, env: Mapping[str, str] | None, notebook: Notebook) -> Given:
-    reader, variables = _Reader(notebook), dict(os.environ if env is None else env)
+def read_user_flags(flags: FlagsLike, env: Mapping[str, str] | None, findings: Findings) -> UserFlags:
+    reader, variables = _Reader(findings), dict(os.environ if env is None else env)
     if isinstance(flags, argparse.Namespace | Mapping):
         reader.mapping(vars(flags) if isinstance(flags, argparse.Namespace) else flags)
     elif isinstance(flags, Sequence):
         try:
             command = read_command(flags)
         except AttentionError as error:
-            notebook.error("command", "the command", str(error))
+            findings.error("command", "the command", str(error))
         else:
             variables |= command.variables
             for name, words in command.flags:
@@ -59,44 +59,47 @@ def read_given(flags: FlagsLike, env: Mapping[str, str] | None, notebook: Notebo
     else:
         raise AttentionError(f"flags must be a list, a mapping or an argparse namespace, not {type(flags).__name__}.")
 
-    given = reader.given
-    if path := given.values.pop("config", None):
-        below = _read_file(Path(os.path.expanduser(path)), notebook)
-        typed = {key_of(words[0]) for words in given.others}
-        given.unreadable |= below.unreadable - given.values.keys()
-        given.values, given.components = below.values | given.values, below.components | given.components
-        given.others = [words for words in below.others if key_of(words[0]) not in typed] + given.others
-    given.variables = _read_variables(variables, notebook)
-    return given
+    user_flags = reader.user_flags
+    if path := user_flags.values.pop("config", None):
+        below = _read_file(Path(os.path.expanduser(path)), findings)
+        typed = {key_of(words[0]) for words in user_flags.others}
+        user_flags.unreadable |= below.unreadable - user_flags.values.keys()
+        user_flags.values, user_flags.components = (
+            below.values | user_flags.values,
+            below.components | user_flags.components,
+        )
+        user_flags.others = [words for words in below.others if key_of(words[0]) not in typed] + user_flags.others
+    user_flags.variables = _read_variables(variables, findings)
+    return user_flags
 
 
-def _read_file(path: Path, notebook: Notebook) -> Given:
+def _read_file(path: Path, findings: Findings) -> UserFlags:
     # Imported here, so that a check without a file does not pay for YAML.
     from .._data.documents import read_document
 
-    reader = _Reader(notebook, f"In {path}: ")
+    reader = _Reader(findings, f"In {path}: ")
     try:
         content = read_document(path, "config file")
         if not isinstance(content, Mapping | None):
             raise AttentionError(f"The config file {path} must map flags to values, as in 'page-size: 64'.")
     except (AttentionError, ValueError) as error:
-        notebook.error("config", "--config", str(error))
-        return reader.given
+        findings.error("config", "--config", str(error))
+        return reader.user_flags
     if content is None:
-        notebook.warn("empty", "--config", f"The config file {path} holds no flags", "If that is meant, leave it out")
+        findings.warn("empty", "--config", f"The config file {path} holds no flags", "If that is meant, leave it out")
     reader.mapping(content or {})
-    if reader.given.values.pop("config", None):
-        notebook.error("config", "--config", f"The config file {path} names another", "Merge the two")
+    if reader.user_flags.values.pop("config", None):
+        findings.error("config", "--config", f"The config file {path} names another", "Merge the two")
     odd = any(
         not re.fullmatch(r"[a-z0-9][a-z0-9.-]*", str(key)) or value is None for key, value in (content or {}).items()
     )
     if odd or path.suffix not in (".yaml", ".yml"):
         message = "The server reads only .yaml files, whose keys have hyphens and lower case, and that hold no null"
-        notebook.warn("spelling", "--config", f"{message}, so launch_args has the file's flags instead")
-    return reader.given
+        findings.warn("spelling", "--config", f"{message}, so launch_args has the file's flags instead")
+    return reader.user_flags
 
 
-def _read_variables(env: Mapping[str, str], notebook: Notebook) -> dict[str, float]:
+def _read_variables(env: Mapping[str, str], findings: Findings) -> dict[str, float]:
     found = {}
     for name in SKIP_SOFTMAX.values():
         try:
@@ -104,7 +107,7 @@ def _read_variables(env: Mapping[str, str], notebook: Notebook) -> dict[str, flo
         except ValueError:
             value = math.nan
         if not 0 <= value < math.inf:
-            notebook.error(
+            findings.error(
                 "value", name, f"{shown(env[name])} is not a valid float of at least 0", "Write a number, or unset it"
             )
         elif value:
@@ -113,8 +116,8 @@ def _read_variables(env: Mapping[str, str], notebook: Notebook) -> dict[str, flo
 
 
 class _Reader:
-    def __init__(self, notebook: Notebook, where: str = "") -> None:
-        self.notebook, self.where, self.given = notebook, where, Given()
+    def __init__(self, findings: Findings, where: str = "") -> None:
+        self.findings, self.where, self.user_flags = findings, where, UserFlags()
 
     def words(self, typed: str, words: list[str]) -> None:
         key, dot, component = typed.lstrip("-\u2013\u2014").partition(".")
@@ -124,15 +127,15 @@ class _Reader:
             return
         spellings = (flag.name, *flag.aliases, "--no-dcp-replicate-q-proj")
         if typed.partition(".")[0] not in spellings and typed not in flag.removed:
-            respelt(self.notebook, flag.name, typed, flag.name)
+            respelt(self.findings, flag.name, typed, flag.name)
         if flag.read is switch and not words:
             self._set(flag, key, value)
         elif not words or (len(words) > 1 and flag.read is not sizes):
             found = f"{len(words)}: {shown(words)}" if words else "none"
-            self.notebook.error("value", flag.name, f"It takes one value, and has {found}", f"It is {flag.help}")
-            self.given.unreadable.add(flag.key)
+            self.findings.error("value", flag.name, f"It takes one value, and has {found}", f"It is {flag.help}")
+            self.user_flags.unreadable.add(flag.key)
         elif dot:
-            self.given.components[component] = words[0]
+            self.user_flags.components[component] = words[0]
         else:
             self._set(flag, key, words if flag.read is sizes else words[0])
 
@@ -144,13 +147,13 @@ class _Reader:
                 continue
             if flag is None or (dot and flag.key != _COMPONENTS):
                 if not re.fullmatch(r"[A-Za-z][\w-]*", key) or "=" in component:
-                    self.notebook.error(
+                    self.findings.error(
                         "value", str(typed), f"{self.where}{shown(typed)} cannot be a flag's name", "Remove it"
                     )
                 elif value is not False:
                     self._other([flag_of(fold(key)) + dot + component, *_as_words(value)])
             elif dot:
-                self.given.components[component] = value
+                self.user_flags.components[component] = value
             elif truth or value is True:
                 self._set(flag, key, value if truth else False)
 
@@ -166,25 +169,25 @@ class _Reader:
         try:
             value = flag.read(flag.key, typed)
         except AttentionError as error:
-            self.notebook.error("value", flag.name, f"{self.where}{error}", f"It is {flag.help}")
-            self.given.unreadable.add(flag.key)
+            self.findings.error("value", flag.name, f"{self.where}{error}", f"It is {flag.help}")
+            self.user_flags.unreadable.add(flag.key)
             return
         if flag_of(fold(key)) in flag.removed and value:
-            self.notebook.warn(
+            self.findings.warn(
                 "spelling", flag_of(fold(key)), "It was removed in SGLang 1.0, so launch_args has its successor"
             )
         if isinstance(typed, str) and flag.read is switch:
-            respelt(self.notebook, flag.name, "a value after it", "the switch alone")
+            respelt(self.findings, flag.name, "a value after it", "the switch alone")
         elif isinstance(typed, str) and isinstance(value, str) and typed != value and typed not in _ALSO_THE_SERVERS:
-            respelt(self.notebook, flag.name, repr(typed), repr(value))
-        if (earlier := self.given.values.get(flag.key, value)) != value:
-            self.notebook.warn(
+            respelt(self.findings, flag.name, repr(typed), repr(value))
+        if (earlier := self.user_flags.values.get(flag.key, value)) != value:
+            self.findings.warn(
                 "repeated", flag.name, f"{self.where}It is given twice: {shown(value)} wins over {shown(earlier)}"
             )
-        self.given.values[flag.key] = value
+        self.user_flags.values[flag.key] = value
 
     def _other(self, words: list[str]) -> None:
-        self.given.others.append(words)
+        self.user_flags.others.append(words)
         key = key_of(words[0])[:100]
         if not words[0].startswith("-") or key in _LOOKALIKES:
             return
@@ -193,7 +196,7 @@ class _Reader:
         near = near or difflib.get_close_matches(key, BY_KEY, n=1, cutoff=0.85)
         if near and not key.endswith(f"_{near[0]}"):
             hint = f"Did you mean {BY_KEY[near[0]].name}?"
-            self.notebook.doubt(
+            self.findings.doubt(
                 "near_miss", words[0], f"{self.where}It is not checked, but is close to a flag that is", hint
             )
 

@@ -8,7 +8,8 @@ from typing import TypeVar, get_args
 from .._data.errors import AttentionError
 from .._data.findings import Rejection
 from .._data.rules import Claims, Effect, Phase, Refuse, ServerName, Serves
-from .._data.spec import FP8_DTYPES, Spec
+from .._data.spec import Spec
+from .._data.values import FP8_DTYPES
 from .._models.layers import Model
 from .._registry.catalog import Candidate
 from .._select.assess import Assessment, assess
@@ -23,7 +24,7 @@ E = TypeVar("E")
 
 
 @dataclass(frozen=True)
-class Contender:
+class PhaseCandidate:
     candidate: Candidate
     #: One for each kind of layer.
     assessments: tuple[Assessment, ...]
@@ -61,7 +62,7 @@ def phase_specs(state: State, model: Model, phase: str) -> tuple[Spec, ...]:
     return tuple(specs)
 
 
-def contenders(state: State, model: Model, phase: str) -> list[Contender]:
+def candidates_for(state: State, model: Model, phase: str) -> list[PhaseCandidate]:
     """Best first, by the lowest rank that each has for any kind of layer."""
     catalog, specs = state.catalog, phase_specs(state, model, phase)
     found = []
@@ -69,9 +70,9 @@ def contenders(state: State, model: Model, phase: str) -> list[Contender]:
         effects = tuple(_effects(state, candidate, model, phase, specs))
         claims = (effect for _, effect in effects if isinstance(effect, Claims))
         options = {
-            each.option: state.given.variables[each.variable]
+            each.option: state.user_flags.variables[each.variable]
             for each in claims
-            if each.variable in state.given.variables
+            if each.variable in state.user_flags.variables
         }
         try:
             request = capture_request(catalog, backend_options={candidate.name: options} if options else None)
@@ -81,7 +82,9 @@ def contenders(state: State, model: Model, phase: str) -> list[Contender]:
             request, effects = capture_request(catalog), (*effects, ("claims", Refuse(str(error))))
         platforms = with_software(catalog, [state.platform], request.deny)
         found.append(
-            Contender(candidate, tuple(assess(candidate, spec, platforms, request) for spec in specs), effects, options)
+            PhaseCandidate(
+                candidate, tuple(assess(candidate, spec, platforms, request) for spec in specs), effects, options
+            )
         )
     if state.settings["enable_mis"]:
         found = _only_those_serving("--enable-mis", found)
@@ -89,7 +92,7 @@ def contenders(state: State, model: Model, phase: str) -> list[Contender]:
     return sorted(found, key=lambda each: (each.server_name is None, -min(one.rank.value for one in each.assessments)))
 
 
-def measured_best(state: State, rivals: Sequence[Contender]) -> tuple[Contender, str]:
+def measured_best(state: State, rivals: Sequence[PhaseCandidate]) -> tuple[PhaseCandidate, str]:
     """Of those that can serve, in declared order. With it, its lead over the first, unless it is the first."""
     request = capture_request(state.catalog)
     layers = [
@@ -99,7 +102,7 @@ def measured_best(state: State, rivals: Sequence[Contender]) -> tuple[Contender,
         for own in zip(*(each.assessments for each in rivals), strict=True)
     ]
 
-    def leads(own: Contender, other: Contender) -> list[str]:
+    def leads(own: PhaseCandidate, other: PhaseCandidate) -> list[str]:
         pairs = zip(layers, own.assessments, other.assessments, strict=True)
         return [evidence.lead(a, b) for evidence, a, b in pairs if evidence.beats(a, b)]
 
@@ -117,7 +120,7 @@ def _effects(
         specs=specs,
         encoder_decoder=model.encoder_decoder,
         settings=MappingProxyType(state.settings),
-        variables=MappingProxyType(state.given.variables),
+        variables=MappingProxyType(state.user_flags.variables),
     )
     for rule in state.catalog.rules:
         if (target := state.catalog.find(rule.backend)) and candidate.answers_to(target):
@@ -129,11 +132,13 @@ def _effects(
                 yield rule.name, effect
 
 
-def _only_those_serving(flag: str, found: Sequence[Contender]) -> list[Contender]:
+def _only_those_serving(flag: str, found: Sequence[PhaseCandidate]) -> list[PhaseCandidate]:
     serving = [each for each in found if Serves(flag) in each.says(Serves)]
     names = " or ".join(sorted({each.candidate.backend.name for each in serving})) or "a backend that is not installed"
     refusal = ("serves", Refuse(f"{flag} requires {names} in both phases", flag, f"Drop {flag}"))
     return [
-        each if each in serving else Contender(each.candidate, each.assessments, (*each.effects, refusal), each.options)
+        each
+        if each in serving
+        else PhaseCandidate(each.candidate, each.assessments, (*each.effects, refusal), each.options)
         for each in found
     ]

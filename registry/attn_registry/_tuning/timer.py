@@ -1,4 +1,4 @@
-"""The child's side of a race: it makes contenders ready, and times one round of one at a time."""
+"""The child process's side of a benchmark: it prepares each candidate, and times one round at a time."""
 
 import contextlib
 import pickle
@@ -8,32 +8,31 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._batch.sequences import HostSequences
+from .._checking.compare import MismatchError
+from .._checking.samples import Sample, make_sample, sample_extent
 from .._data.errors import PluginError
 from .._data.measurements import Sizes
 from .._data.spec import Spec
 from .._data.text import listed
 from .._isolation.child import located, root_cause
 from .._registry.registry import Registry
-from .._run.judge import MismatchError
+from .._run.binding.startup import check_at_startup
 from .._run.module import Attention, bind
-from .._run.plan import Plan
-from .._run.samples import Sample, make_sample
-from .._run.sequences import Sequences
-from .._run.step import dense_extent, extent_of
-from .._run.trial import quick_check
+from .._run.planning.plan import Plan
 from .._select.assess import Assessment
 from .._select.cache_layout import agree_on_cache
 from .._select.parsing import examples
 from .clocks import Clock, call_seconds, wall_seconds
 from .spot_check import spot_check
 
-# A round is long enough to drown the clock's own error, and short enough that contenders share the machine's moods.
+# A round is long enough to drown the clock's own error, and short enough that candidates share the machine's noise.
 _ROUND_SECONDS, _MOST_REPEATS = 0.02, 200
 _WARM_UPS = 2
 
 
-class Enter(NamedTuple):
-    """Makes a contender ready."""
+class Prepare(NamedTuple):
+    """The job of making a candidate ready to be timed."""
 
     name: str
     #: Its backend and options, pickled.
@@ -46,23 +45,23 @@ class _SkippedError(Exception):
     pass
 
 
-class Track:
+class Timer:
     def __init__(self, device: str, clock: Clock | None) -> None:
         self._device, self._clock = torch.device(device), clock
         self._registries: dict[str, Registry] = {}
-        self._race: tuple[Spec, Sizes] | None = None
+        self._benchmark: tuple[Spec, Sizes] | None = None
         self._samples: dict[object, Sample] = {}
         self._ready: dict[str, tuple[Callable[[], object], int]] = {}
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-        # So that the first contender does not pay for starting the device.
+        # So that the first candidate does not pay for starting the device.
         torch.ones(8, 8, device=self._device).square().sum().item()
 
-    def __call__(self, job: Enter | str) -> dict[str, Any]:
+    def __call__(self, job: Prepare | str) -> dict[str, Any]:
         """A name asks for one round. The answer holds fields of a `Timing`."""
         try:
-            if isinstance(job, Enter):
-                return self._enter(job)
+            if isinstance(job, Prepare):
+                return self._prepare(job)
             return {"seconds": call_seconds(*self._ready[job], self._device, self._clock)}
         except _SkippedError as skipped:
             return {"status": "skipped", "message": str(skipped)}
@@ -72,18 +71,18 @@ class Track:
             cause = root_cause(error)
             return {"status": "memory" if _is_lack_of_memory(cause) else "error", "message": located(cause)}
 
-    def _enter(self, job: Enter) -> dict[str, Any]:
+    def _prepare(self, job: Prepare) -> dict[str, Any]:
         name, declaration, spec, sizes = job
-        if self._race != (spec, sizes):
-            self._race, self._samples, self._ready = (spec, sizes), {}, {}
+        if self._benchmark != (spec, sizes):
+            self._benchmark, self._samples, self._ready = (spec, sizes), {}, {}
         backend, options = pickle.loads(declaration)
         if name not in self._registries:
             self._registries[name] = Registry(installed=False)
             self._registries[name].register(backend)
         attn = Attention(spec, name, backend_options={name: options}, registry=self._registries[name]).eval()
-        pick = attn._decision(self._device).picks[0]
-        lengths = Sequences((sizes.q_len or 1,) * (sizes.batch or 1), (sizes.kv_len or 1,) * (sizes.batch or 1))
-        sample = self._sample(pick, lengths)
+        assessment = attn._decision(self._device).backends[0]
+        lengths = HostSequences((sizes.q_len or 1,) * (sizes.batch or 1), (sizes.kv_len or 1,) * (sizes.batch or 1))
+        sample = self._sample(assessment, lengths)
 
         made: list[Any] = []
 
@@ -94,10 +93,10 @@ class Track:
 
         first_call = wall_seconds(first, 1, self._device, self._clock)
         plan, result = made
-        spot_check(pick, sample, _parts(result)[0], lengths.q_lens[0], lengths.kv_lens[0])
+        spot_check(assessment, sample, _parts(result)[0], lengths.q_lens[0], lengths.kv_lens[0])
         # The small call also covers the LSE and the gradients. Some kernels' limits allow none.
         with contextlib.suppress(PluginError):
-            quick_check(attn._binding().routes[0])
+            check_at_startup(attn._bound().chosen)
 
         call = _step(attn.train(), sample, plan)
         wall_seconds(call, _WARM_UPS, self._device, self._clock)
@@ -105,26 +104,23 @@ class Track:
         self._ready[name] = call, max(1, min(_MOST_REPEATS, round(_ROUND_SECONDS / max(once, 1e-9))))
         return {"first_call_seconds": first_call, "page_size": sample.k.shape[1] if spec.paged else None}
 
-    def _sample(self, pick: Assessment, lengths: Sequences) -> Sample:
-        """Contenders share their inputs, unless they want different caches."""
-        spec = pick.setup.spec
-        layout = agree_on_cache([[pick]]) if spec.paged else None
+    def _sample(self, assessment: Assessment, lengths: HostSequences) -> Sample:
+        """Candidates share their inputs, unless they want different caches."""
+        spec = assessment.setup.spec
+        layout = agree_on_cache([[assessment]]) if spec.paged else None
         try:
             if layout not in self._samples:
-                self._samples[layout] = make_sample(pick, lengths.q_lens, lengths.kv_lens)
+                self._samples[layout] = make_sample(assessment, lengths.q_lens, lengths.kv_lens)
         except Exception as error:
             cause = "the inputs do not fit in memory" if _is_lack_of_memory(error) else located(error)
             raise _SkippedError(cause) from error
         sample = self._samples[layout]
-        num_pages, page_size = sample.k.shape[:2] if spec.paged else (None, None)
-        dense = spec.form == "dense" and dense_extent(sample.q, sample.k, sample.options.get("mask"))
-        extent = dense or extent_of(lengths, page_size, num_pages)
-        if exceeded := [limit.message for limit in pick.call_limits if limit.exceeded(extent)]:
+        if exceeded := assessment.exceeded(sample_extent(spec, sample, lengths.q_lens, lengths.kv_lens)):
             raise _SkippedError(listed(exceeded, "and"))
         return sample
 
 
-def _plan(attn: Attention, sample: Sample, lengths: Sequences, metadata: Mapping[str, Any]) -> Plan | None:
+def _plan(attn: Attention, sample: Sample, lengths: HostSequences, metadata: Mapping[str, Any]) -> Plan | None:
     spec = attn.spec
     if spec.form == "dense" or "cuda_graph" not in spec.needs:
         return attn.plan(**sample.step, metadata=metadata) if sample.step or metadata else None

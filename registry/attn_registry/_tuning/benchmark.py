@@ -1,4 +1,4 @@
-"""The parent's side of a race: contenders take turns in one child, which is started again when one of them kills it."""
+"""The parent's side of a benchmark: candidates take turns in one child, which starts again if one kills it."""
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -7,22 +7,24 @@ from typing import Any, NamedTuple
 from .._data.measurements import FAILURES, Sizes, Timing
 from .._data.spec import Spec
 from .._isolation.worker import LostError, Worker
-from .track import Enter
+from .timer import Prepare
 
 
-class Contender(NamedTuple):
+class TimedBackend(NamedTuple):
     name: str
     software: Mapping[str, str]
     declaration: bytes
 
 
-class Race:
-    def __init__(self, worker: Worker, contenders: Sequence[Contender], spec: Spec, sizes: Sizes, on_gpu: bool) -> None:
-        self._worker, self._contenders, self._spec, self._sizes, self._on_gpu = worker, contenders, spec, sizes, on_gpu
-        self._fields: dict[str, dict[str, Any]] = {each.name: {} for each in contenders}
+class Benchmark:
+    def __init__(
+        self, worker: Worker, candidates: Sequence[TimedBackend], spec: Spec, sizes: Sizes, on_gpu: bool
+    ) -> None:
+        self._worker, self._candidates, self._spec, self._sizes, self._on_gpu = worker, candidates, spec, sizes, on_gpu
+        self._fields: dict[str, dict[str, Any]] = {each.name: {} for each in candidates}
 
     def run(self, rounds: int, starting: Callable[[str], None]) -> tuple[Timing, ...]:
-        """Each attempt that fails puts one contender out, so this ends."""
+        """Each attempt that fails puts one candidate out, so this ends."""
         while (samples := self._attempt(rounds, starting)) is None:
             pass
         for name, own in samples.items():
@@ -30,16 +32,16 @@ class Race:
             low, middle, high = statistics.quantiles([max(each, 1e-9) for each in own], method="inclusive")
             self._fields[name] |= {"seconds": middle, "low": min(low, middle), "high": max(high, middle)}
         return tuple(
-            Timing(name=each.name, software=each.software, **self._fields[each.name]) for each in self._contenders
+            Timing(name=each.name, software=each.software, **self._fields[each.name]) for each in self._candidates
         )
 
     def _attempt(self, rounds: int, starting: Callable[[str], None]) -> dict[str, list[float]] | None:
         """None if the child was lost. All rounds then run again, so that they come from one process."""
-        for name, _, declaration in self._contenders:
+        for name, _, declaration in self._candidates:
             if "status" not in self._fields[name]:
                 starting(name)
                 # A second attempt would find the compiler's cache warm, so the first one's cost is kept.
-                self._fields[name] = self._ask(Enter(name, declaration, self._spec, self._sizes)) | self._fields[name]
+                self._fields[name] = self._ask(Prepare(name, declaration, self._spec, self._sizes)) | self._fields[name]
                 if not self._worker.running:
                     return None
         samples: dict[str, list[float]] = {name: [] for name, own in self._fields.items() if "status" not in own}
@@ -51,12 +53,12 @@ class Race:
                 samples[name].append(answer["seconds"])
         return samples
 
-    def _ask(self, job: Enter | str) -> dict[str, Any]:
+    def _ask(self, job: Prepare | str) -> dict[str, Any]:
         try:
             answer: dict[str, Any] = self._worker.ask(job)
         except LostError as lost:
             return dict(zip(("status", "message"), lost.args, strict=True))
         if self._on_gpu and answer.get("status") in FAILURES:
-            # The context may be spoilt, or the memory not given back, and the next contender would get the blame.
+            # The context may be spoilt, or the memory not given back, and the next candidate would get the blame.
             self._worker.close()
         return answer

@@ -1,0 +1,32 @@
+"""Index arguments, from lists or tensors."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from .._data.errors import AttentionError
+
+Ints: TypeAlias = Tensor | Sequence[int]
+Table: TypeAlias = Tensor | Sequence[Sequence[int]]
+
+
+def integers(name: str, values: object, ndim: int) -> Tensor:
+    """A tensor as it is, or a list as a CPU tensor. No value is read."""
+    try:
+        tensor = values if isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise AttentionError(f"{name} must be a tensor or a list of whole numbers ({error}).") from None
+    if tensor.ndim != ndim or (tensor.dtype not in (torch.int32, torch.int64) and tensor.numel()):
+        raise AttentionError(
+            f"{name} must be {ndim}-D, of int32 or int64, but has shape {tuple(tensor.shape)} and {tensor.dtype}."
+        )
+    if tensor.is_meta:
+        raise AttentionError(f"{name} is on the meta device, and has no values to plan with. Pass a list.")
+    return tensor
+
+
+def sent_to(device: torch.device, values: Tensor) -> Tensor:
+    """CUDA stages a copy from ordinary memory before it returns, so the host's tensor may go at once."""
+    return values.to(device, non_blocking=device.type == "cuda")

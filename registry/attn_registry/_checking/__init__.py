@@ -1,0 +1,1 @@
+"""Seeded inputs for a spec, and the comparison of a result with the float64 reference."""

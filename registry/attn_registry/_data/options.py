@@ -1,0 +1,305 @@
+"""Every attention option, described once.
+
+Validation, rejections, the command line's flags, cache keys, the compiled op, the conformance kit's cases and the
+support table all follow from `DESCRIPTIONS`. CONTRIBUTING.md walks through adding an entry.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from .errors import AttentionError
+from .option_kinds import CallOption, Derived, Description, Flag, Need, PlanOption, Sampler, SpecOption
+from .pattern import Window
+from .text import fold
+from .values import DTYPES, INT32_MAX, finite, whole
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from .spec import Spec
+
+_FLOATS = {f"torch.{name}" for name in DTYPES}
+
+
+def _causal(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise AttentionError(f"causal must be True, False or None, not {value!r}.")
+    return value
+
+
+def _window(window: object) -> Window | None:
+    if isinstance(window, numbers.Integral) and not isinstance(window, bool) and int(window) > 0:
+        # Libraries disagree on whether a bare N counts the current token, so we do not guess.
+        side = int(window) - 1
+        raise AttentionError(
+            f"window must be a pair (left, right), not {window}. For the last {window} tokens, the current "
+            f"one included, write window=({side}, 0); for {window} tokens on each side, ({window}, {window})."
+        )
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise AttentionError(f"window must be a pair (left, right) such as (255, 0), or None, not {window!r}.")
+    left, right = (
+        None if side is None else whole("Each side of window that is not None (unbounded)", side, least=0)
+        for side in window
+    )
+    # No step has that many tokens, and such a side would overflow a kernel's integers.
+    left, right = (None if side is not None and side >= INT32_MAX else side for side in (left, right))
+    return None if left is None and right is None else (left, right)
+
+
+def _window_flag(text: str) -> Window:
+    try:
+        left, right = (
+            None if fold(side) in ("", "none", "null") else int(side) for side in text.strip("()[] ").split(",")
+        )
+    except ValueError:
+        size = int(text) if text.isdecimal() and int(text) else 256
+        raise AttentionError(
+            f"must be a pair LEFT,RIGHT, not {text!r}. For the last {size} tokens, the current one included, "
+            f"write --window {size - 1},0"
+        ) from None
+    return left, right
+
+
+def _softcap(value: object) -> float:
+    if (cap := finite("softcap", value)) <= 0:
+        raise AttentionError(f"softcap must be above 0, not {cap}. For no cap, pass None.")
+    return cap
+
+
+def _dropout(value: object) -> float:
+    if not 0 <= (share := finite("dropout", value)) < 1:
+        raise AttentionError(f"dropout must be at least 0 and below 1, not {share}.")
+    return share
+
+
+def _mask(name: str, mask: Tensor, spec: Spec, q: Tensor, k: Tensor) -> Tensor:
+    """Also gives the mask its four axes."""
+    if spec.form != "dense":
+        raise AttentionError(f"mask is for the dense form, and this layer's is {spec.form}.")
+    if str(mask.dtype) not in (*_FLOATS, "torch.bool"):
+        raise AttentionError(
+            f"mask must be boolean (True attends) or floating (added to the scores), not {mask.dtype}. "
+            "For ones and zeros, pass mask.bool()."
+        )
+    full = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+    pairs = zip(reversed(mask.shape), reversed(full), strict=False)
+    if mask.ndim > 4 or any(size not in (1, whole) for size, whole in pairs):
+        raise AttentionError(
+            f"mask has shape {tuple(mask.shape)}, which does not broadcast to (batch, heads, queries, keys) = {full}. "
+            "For a (batch, keys) padding mask, pass mask[:, None, None, :]."
+        )
+    return mask if mask.ndim == 4 else mask[(None,) * (4 - mask.ndim)]
+
+
+def sample_mask_shape(spec: Spec, q_lens: Sequence[int], kv_lens: Sequence[int], additive: bool) -> tuple[int, ...]:
+    return len(q_lens), spec.num_heads if additive else 1, q_lens[0], kv_lens[0]
+
+
+def _sample_mask(sampler: Sampler) -> Tensor:
+    keep = sampler.normal(*sample_mask_shape(sampler.spec, sampler.q_lens, sampler.kv_lens, sampler.additive_mask))
+    keep = keep > -0.5
+    keep[:, :, 1:2] = False
+    bias = sampler.tensor(sampler.normal(*keep.shape).masked_fill(~keep, -math.inf), sampler.spec.dtype)
+    return bias if sampler.additive_mask else keep
+
+
+def _one_for_each_head(name: str, values: Tensor, spec: Spec, q: Tensor, k: Tensor) -> Tensor:
+    if values.shape != (spec.num_heads,) or str(values.dtype) not in _FLOATS:
+        raise AttentionError(
+            f"{name} must hold one float for each query head, shape ({spec.num_heads},), "
+            f"but is {tuple(values.shape)} of {values.dtype}."
+        )
+    return values
+
+
+def _sample_slopes(sampler: Sampler) -> Tensor:
+    """Those of the ALiBi paper, which are the only ones that some kernels have."""
+    heads = sampler.spec.num_heads
+    return sampler.tensor([2 ** (-8 * head / heads) for head in range(1, heads + 1)], "float32")
+
+
+def _cache_scale(name: str, value: object, spec: Spec, q: Tensor, k: Tensor) -> float:
+    if (scale := finite(name, value)) <= 0:
+        raise AttentionError(f"{name} must be above 0, not {scale}.")
+    if scale != 1 and spec.kv_dtype is None:
+        raise AttentionError(f"{name} is {scale}, but only an fp8 cache has scales. Leave it at 1.0.")
+    return scale
+
+
+def _causal_prefill(spec: Spec) -> None:
+    if spec.form != "prefill" or not spec.causal:
+        raise AttentionError("The need 'multi_item' takes the causal prefill form. Pass form='prefill'.")
+
+
+def _delimiters(values: Any, kv_lens: Sequence[int]) -> tuple[tuple[int, ...], ...] | None:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, Sequence) or len(values) != len(kv_lens):
+        raise AttentionError(f"delimiters must hold a list of positions for each of the {len(kv_lens)} requests.")
+    rows = []
+    for at, (row, length) in enumerate(zip(values, kv_lens, strict=True)):
+        try:
+            rows.append(tuple(map(operator.index, row.tolist() if hasattr(row, "tolist") else row)))
+        except TypeError:
+            raise AttentionError(f"delimiters[{at}] must be 1-D, and hold whole numbers.") from None
+        for before, after in itertools.pairwise((-1, *rows[-1], length)):
+            if before >= after:
+                raise AttentionError(
+                    f"delimiters[{at}] must rise, from 0 to below its request's {length} tokens, "
+                    f"but has {before if after == length else after}. For a request without items, pass []."
+                )
+    return tuple(rows) if any(rows) else None
+
+
+def _sample_delimiters(sampler: Sampler) -> list[list[int]]:
+    """After a prefix of half the request: an empty item, a short one, and a long one."""
+    return [[at for at in (n // 2, n // 2 + 1, n // 2 + 5) if at < n] for n in sampler.kv_lens]
+
+
+DESCRIPTIONS: tuple[Description, ...] = (
+    CallOption(
+        name="mask",
+        feature="mask",
+        words="a mask",
+        forms=["dense"],
+        check=_mask,
+        gradient="bias_grad",
+        sample=_sample_mask,
+        cases=[{"needs": ["mask"]}, {"needs": ["mask"], ".additive_mask": True}],
+    ),
+    CallOption(
+        name="sinks",
+        feature="sinks",
+        words="attention sinks",
+        check=_one_for_each_head,
+        gradient="grad",
+        sample=lambda sampler: sampler.normal(sampler.spec.num_heads) + 2,
+    ),
+    CallOption(
+        name="alibi_slopes",
+        feature="alibi",
+        words="ALiBi",
+        check=_one_for_each_head,
+        gradient="bias_grad",
+        sample=_sample_slopes,
+    ),
+    CallOption(
+        name="return_lse",
+        off=False,
+        feature="lse",
+        words="the log-sum-exp",
+        check=lambda name, value, *_: bool(value),
+        sample=lambda sampler: True,
+    ),
+    Need(feature="grad", words="gradients"),
+    Need(
+        feature="bias_grad",
+        words="gradients for an additive mask or ALiBi slopes",
+        cases=[{"needs": ["bias_grad", "mask"]}, {"needs": ["bias_grad", "alibi"]}],
+    ),
+    Need(feature="deterministic", words="deterministic results"),
+    Need(feature="cuda_graph", words="CUDA graph capture"),
+    PlanOption(
+        name="delimiters",
+        feature="multi_item",
+        words="multi-item scoring",
+        since=2,
+        forms=["prefill"],
+        check_spec=_causal_prefill,
+        check=_delimiters,
+        sample=_sample_delimiters,
+        cases=[{"needs": ["multi_item"], "causal": True}],
+    ),
+    Need(feature="exact_query", words="queries at full precision", declared=False),
+    Need(feature="device_plan", words="plans whose lengths stay on the device", since=3, declared=False),
+    SpecOption(
+        name="causal",
+        off=False,
+        feature="causal",
+        words="causal attention",
+        check=_causal,
+        label="causal",
+        flag=Flag(None, None, "(default: causal on the paged forms only)"),
+        cases=[{"causal": True}],
+    ),
+    Derived(feature="gqa", words="grouped KV heads", when=lambda spec: spec.group_size > 1),
+    Derived(
+        feature="head_size_v",
+        words="a V head size that differs from K's",
+        when=lambda spec: spec.head_size_v != spec.head_size,
+    ),
+    SpecOption(
+        name="scale",
+        feature="nonpositive_scale",
+        words="a scale of zero or less",
+        when=lambda spec: spec.softmax_scale <= 0,
+        check=lambda value: finite("scale", value),
+        label="scale {:g}",
+        flag=Flag(float, "X", "(default: 1 / sqrt(head size))"),
+        cases=[{"scale": -0.1}, {"scale": 0.0}],
+    ),
+    SpecOption(
+        name="window",
+        feature="window",
+        words="a sliding window",
+        check=_window,
+        label="window {}",
+        flag=Flag(_window_flag, "LEFT,RIGHT", "keys seen on each side; none is unbounded"),
+        cases=[{"causal": True, "window": (3, 0)}, {"causal": True, "window": (40, 0)}],
+    ),
+    Derived(
+        feature="noncausal_window",
+        words="a window without the causal rule",
+        when=lambda spec: spec.window is not None and not spec.causal,
+        cases=[{"causal": False, "window": window} for window in ((3, 2), (None, 1), (2, None))],
+    ),
+    SpecOption(
+        name="softcap",
+        feature="softcap",
+        words="a soft cap",
+        check=_softcap,
+        label="soft cap {:g}",
+        flag=Flag(float, "X", "the bound of X * tanh(score / X)"),
+        cases=[{"softcap": 1.0}],
+    ),
+    SpecOption(
+        name="dropout",
+        off=0.0,
+        feature="dropout",
+        words="dropout",
+        check=_dropout,
+        label="dropout {:g}",
+        flag=Flag(float, "P", "the share of weights dropped in training"),
+        training_only=True,
+        cases=[{"dropout": 0.25}],
+    ),
+    Derived(
+        feature="lse_grad",
+        words="gradients through the log-sum-exp",
+        when=lambda spec: "lse" in spec.needs and "grad" in spec.needs,
+        cases=[{"needs": ["lse", "grad"]}],
+    ),
+    CallOption(name="k_scale", off=1.0, check=_cache_scale, sample=lambda each: 0.5 if each.spec.kv_dtype else 1.0),
+    CallOption(name="v_scale", off=1.0, check=_cache_scale, sample=lambda each: 1.5 if each.spec.kv_dtype else 1.0),
+)
+
+SPEC_OPTIONS = tuple(each for each in DESCRIPTIONS if isinstance(each, SpecOption))
+PLAN_OPTIONS = tuple(each for each in DESCRIPTIONS if isinstance(each, PlanOption))
+CALL_OPTIONS = tuple(each for each in DESCRIPTIONS if isinstance(each, CallOption))
+TENSOR_OPTIONS = tuple(each for each in CALL_OPTIONS if each.off is None)
+#: The numbers and switches that each `Call` carries.
+SCALAR_OPTIONS: tuple[CallOption | SpecOption, ...] = tuple(
+    each
+    for each in DESCRIPTIONS
+    if (isinstance(each, CallOption) and each.off is not None) or (isinstance(each, SpecOption) and each.training_only)
+)
+
+#: What a spec can ask for in `needs`.
+NEEDS = {each.feature: each for each in DESCRIPTIONS if isinstance(each, Need) and each.feature}
+#: What a backend can declare.
+FEATURES = {each.feature: each for each in DESCRIPTIONS if each.feature and getattr(each, "declared", True)}

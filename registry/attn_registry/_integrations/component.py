@@ -1,0 +1,129 @@
+"""One component of an enabled model: its request, and the kinds of layer that it has shown so far."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from .._batch.sequences import HostSequences
+from .._data.selection import Selection
+from .._data.spec import Spec
+from .._machine.resolve import device_platform
+from .._registry.registry import Registry
+from .._run.binding.backends import BoundLayer
+from .._run.binding.inferred import InferredLayers, SpecKey
+from .._run.binding.layer import SharedLayer, shared_layer
+from .._run.calling.attend import attend
+from .._run.planning.plan import Plan
+from .._select.request import Request
+from .._select.select import cached_decision
+from ..toolkit import Call
+
+_serials = itertools.count()
+_live: weakref.WeakValueDictionary[str, Component] = weakref.WeakValueDictionary()
+
+
+class Component(InferredLayers):
+    """The attention modules of one component and role. `options` are keywords of `Spec`, such as "causal"."""
+
+    def __init__(self, registry: Registry, request: Request) -> None:
+        super().__init__(registry, request)
+        self._used: dict[SharedLayer, None] = {}
+        self._choices: dict[tuple[SpecKey, torch.device], Selection | None] = {}
+        self._metadata: Mapping[str, Any] = {}
+        self._metadata_plans: dict[SharedLayer, Plan | None] = {}
+        #: Where it last ran, or was bound.
+        self._place: tuple[torch.device, torch.dtype] | None = None
+        self._serial = str(next(_serials))
+        _live[self._serial] = self
+
+    def spec(self, key: SpecKey) -> Spec:
+        return _without_usual_scale(key.spec())
+
+    def layer(self, key: SpecKey) -> SharedLayer:
+        self._used[layer := super().layer(key)] = None
+        return layer
+
+    def bind(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> None:
+        layer = shared_layer(self.registry, _without_usual_scale(spec.replace(dtype=dtype)), self.request)
+        layer.bind(device, dtype)
+        self._used[layer], self._place = None, (device, dtype)
+
+    def choice(self, key: SpecKey, device: torch.device) -> Selection | None:
+        """What would be chosen, without binding it or raising."""
+        if (key, device) not in self._choices:
+            platforms = (device_platform(str(device)),)
+            verdict = cached_decision(self.registry._catalog(), self.spec(key), platforms, self.request).verdict
+            self._choices[key, device] = verdict if isinstance(verdict, Selection) else None
+        return self._choices[key, device]
+
+    def attend(self, call: Call, options: Mapping[str, Any], plan: Plan | None = None) -> Tensor:
+        if is_compiling():
+            *fields, pairs = SpecKey.of(call, options)
+            constants = tuple((name, _constant(value)) for name, value in pairs)
+            layer = _layer_at_trace_time(self._serial, *[_constant(each) for each in fields], constants)
+            traced: Tensor = attend(layer, call, self._metadata_plans.get(layer) if self._metadata else None)
+            return traced
+        if plan is None and self._metadata:
+            if (layer := self.layer_for(call, options)) not in self._metadata_plans:
+                self._metadata_plans[layer] = self._metadata_plan(layer, layer.bind(call.q.device, call.v.dtype))
+            plan = self._metadata_plans[layer]
+        out: Tensor = attend(self, call, plan, options)
+        self._place = call.q.device, call.q.dtype
+        return out
+
+    def plan(self, call: Call, options: Mapping[str, Any], sequences: HostSequences) -> Plan:
+        layer = self.layer_for(call, options)
+        metadata = self._metadata_of(layer.bind(call.q.device, call.v.dtype)) if self._metadata else None
+        return Plan(layer, sequences, metadata)
+
+    def set_metadata(self, metadata: Mapping[str, Any]) -> None:
+        self._metadata, self._metadata_plans = metadata, {}
+        # A compiled graph cannot make plans.
+        for layer in self._used:
+            for bound in layer.bound.values() if layer.spec.form == "dense" else ():
+                self._metadata_plans[layer] = self._metadata_plan(layer, bound)
+
+    def bound_layers(self) -> list[BoundLayer]:
+        """Those for its present device and dtype."""
+        return [each for layer in self._used for place, each in layer.bound.items() if self._place in (None, place)]
+
+    def _metadata_of(self, bound: BoundLayer) -> dict[str, Any]:
+        """What this layer's backend declares. The rest is for other components."""
+        return {name: value for name, value in self._metadata.items() if name in declared_metadata(bound)}
+
+    def _metadata_plan(self, layer: SharedLayer, bound: BoundLayer) -> Plan | None:
+        metadata = self._metadata_of(bound)
+        return Plan(layer, HostSequences(), metadata) if metadata else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.registry, self.request)
+
+
+def declared_metadata(bound: BoundLayer) -> list[str]:
+    return [entry.name for entry in bound.chosen.declaration.metadata]
+
+
+def _without_usual_scale(spec: Spec) -> Spec:
+    """Models compute the default scale themselves, which should not make their layers look special."""
+    usual = spec.scale is not None and abs(spec.scale * spec.head_size**0.5 - 1) < 1e-12
+    return spec.replace(scale=None) if usual else spec
+
+
+def _constant(value: Any) -> Any:
+    return guard_scalar(value) if isinstance(value, int | float) else value
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _layer_at_trace_time(component: str, *key: Any) -> SharedLayer:
+    """Run by the compiler, not traced. The graph is guarded on the arguments, which fix the result."""
+    # Where a graph runs is not known here, so the handle shows every bound layer from now on.
+    _live[component]._place = None
+    return _live[component].layer(SpecKey(*key))

@@ -1,0 +1,1 @@
+"""Binding: from a spec and a request to constructed kernels, once for each device and dtype."""

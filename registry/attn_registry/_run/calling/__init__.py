@@ -1,0 +1,1 @@
+"""Calling: the one way from a call to a kernel."""

@@ -1,0 +1,65 @@
+"""Caches the kernel for dense calls by shape, stride, dtype and device. This is the only fast path.
+
+Every check of such a call reads only what its key holds, so a key that has passed once would pass again.
+"""
+
+from collections.abc import Hashable, Mapping
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_compiling
+
+from ..._data.options import SCALAR_OPTIONS, TENSOR_OPTIONS
+from ...toolkit import Call
+from ..binding.backends import LoadedBackend
+from ..binding.layer import LayerSource
+
+# While decoding, each step has new lengths and all its layers share them. Old entries are of no use then.
+MOST_ENTRIES = 256
+
+_tensors = attrgetter(*(each.name for each in TENSOR_OPTIONS))
+_scalars = attrgetter(*(each.name for each in SCALAR_OPTIONS))
+_ALL_OFF = tuple(each.off for each in SCALAR_OPTIONS)
+
+
+def cache_key(call: Call, options: Mapping[str, Any]) -> Hashable:
+    """None for a call that must take the full way, whatever its tensors look like."""
+    if is_compiling() or _is_any_autocast_enabled() or call.out is not None:
+        return None
+    q, k, v = call.q, call.k, call.v
+    try:
+        if is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+            return None
+        key = (
+            q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype,
+            (q.is_cpu and k.is_cpu and v.is_cpu) or (q.device, k.device, v.device),
+            _scalars(call),
+        )  # fmt: skip
+        for each in _tensors(call):
+            if each is not None:
+                return None if call.needs_grad else (key, *options, *options.values(), *map(_kind, _tensors(call)))
+    except (AttributeError, RuntimeError):
+        return None
+    return (key, *options, *options.values()) if options else key
+
+
+def _kind(tensor: Tensor | None) -> Hashable:
+    return None if tensor is None else (tensor.shape, tensor.dtype, tensor.device)
+
+
+def remember(source: LayerSource, key: Hashable, backend: LoadedBackend, call: Call) -> None:
+    """For a dense call that has just run."""
+    q = call.q
+    # Only the full way notices that a graph is being captured, autocast on other devices, or that a call is empty.
+    plain = type(q) is Tensor and (q.is_cpu or (q.is_cuda and not backend.lacks("cuda_graph")))
+    if not (plain and call.batch is None and q.numel() and call.k.numel()):
+        return
+    if len(source.kernels) >= MOST_ENTRIES:
+        source.kernels.clear()
+    only_qkv = all(each is None for each in _tensors(call)) and _scalars(call) == _ALL_OFF
+    # A kernel's own function would miss the switch to its device.
+    direct = only_qkv and (q.is_cpu or torch.cuda.device_count() == 1)
+    source.kernels[key] = backend.kernel.shortcut(call) if direct else None, backend
