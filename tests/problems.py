@@ -44,7 +44,9 @@ def offsets(lengths):
 class Draw:
     """Everything about one problem follows from its seed."""
 
-    def __init__(self, seed, device="cpu", lengths=(0, 1, 2, 7, 16, 17, 70, 150, 300), sizes=(1, 8, 12, 16)):
+    def __init__(
+        self, seed, device="cpu", lengths=(0, 1, 2, 7, 16, 17, 70, 150, 300), sizes=(1, 8, 12, 16), chunks=True
+    ):
         self.random = random.Random(seed)
         torch.manual_seed(seed)
         self.device, self.lengths = device, lengths
@@ -63,6 +65,9 @@ class Draw:
             "sinks": self.maybe(torch.randn(self.heads, device=device), 0.25),
             "alibi_slopes": self.maybe(torch.rand(self.heads, device=device) / 16, 0.2),
         }
+        # From a generator of its own, so that each seed keeps the rest of its problem.
+        if chunks and (chunk := random.Random(~seed).choice([None] * 12 + [1, 3, 16, 64, 130])):
+            self.options["chunk"] = chunk
 
     def pick(self, *options):
         return self.random.choice(options)

@@ -23,6 +23,7 @@ def attention(
     causal: bool | None = None,
     scale: float | None = None,
     window: Sequence[int | None] | None = None,
+    chunk: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
@@ -50,6 +51,8 @@ def attention(
         scores = scores.masked_fill(key < position - left, -math.inf)
     if right is not None:
         scores = scores.masked_fill(key > position + right, -math.inf)
+    if chunk is not None:
+        scores = scores.masked_fill(key // chunk != position // chunk, -math.inf)
 
     # A sink is one more key, whose value is zero.
     sink = torch.full((heads,), -math.inf, dtype=torch.float64) if sinks is None else _exact(sinks)

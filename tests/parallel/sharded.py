@@ -11,7 +11,7 @@ from problems import TOLERANCE, Draw, assert_matches
 
 
 def draw_for(seed, ring):
-    draw = Draw(seed, lengths=(0, 1, 2, 5, 16, 37, 90), sizes=(8, 12))
+    draw = Draw(seed, lengths=(0, 1, 2, 5, 16, 37, 90), sizes=(8, 12), chunks=False)
     # Parts are merged by their LSE, which is float32.
     draw.dtype = draw.pick(torch.float32, torch.float32, torch.bfloat16)
     draw.kv_heads = draw.pick(1, 2, 3, 4)

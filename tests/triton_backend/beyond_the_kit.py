@@ -39,6 +39,14 @@ def test_inner_blocks_between_two_edges(monkeypatch, rows, keys, window):
     check_call(attn, [45, 0, 70], [140, 3, 50])
 
 
+@pytest.mark.parametrize(("rows", "keys"), [(16, 16), (16, 64), (64, 16)])
+@pytest.mark.parametrize(("chunk", "causal"), [(64, True), (50, False)])
+def test_inner_blocks_of_chunks(monkeypatch, rows, keys, chunk, causal):
+    monkeypatch.setattr(launch, "tile_for", lambda *_: tiles.Tile(rows, keys, 4, 1))
+    attn = layer(form="varlen", num_heads=3, num_kv_heads=1, chunk=chunk, causal=causal, needs=["grad", "lse"])
+    check_call(attn, [75, 0, 70], [140, 3, 50])
+
+
 def test_hidden_blocks_are_skipped():
     """NaN in keys that a whole tile cannot see would spoil it, if they were loaded and masked."""
     q, k, v = (torch.randn(1, length, 1, 16, device=DEVICE) for length in (8, 600, 600))

@@ -143,7 +143,7 @@ def compile_row(card, size, wide=False):
 
 
 def compile_every_option(card):
-    options = {"window": (99, 0), "softcap": 30.0, "head_size_v": 64}
+    options = {"window": (99, 0), "chunk": 512, "softcap": 30.0, "head_size_v": 64}
     specs = [usual_spec(card, "dense", 72, needs=["mask", "alibi", "sinks", "lse", "grad"], **options)]
     for form, kv_dtype in (("prefill", "fp8_e5m2"), ("decode", "fp8_e4m3")):
         needs = ["alibi", "sinks", "lse"]

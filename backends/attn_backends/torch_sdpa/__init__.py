@@ -10,7 +10,7 @@ from .._declining import declined
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
 _FP8 = ("fp8_e4m3", "fp8_e5m2")
 _SCORING = (
-    *("causal", "gqa", "head_size_v", "window", "noncausal_window", "nonpositive_scale"),
+    *("causal", "gqa", "head_size_v", "window", "noncausal_window", "chunk", "nonpositive_scale"),
     *("softcap", "alibi", "sinks", "lse", "deterministic"),
 )
 _TRAINING = ("grad", "lse_grad", "bias_grad", "dropout")

@@ -8,6 +8,7 @@ from torch import Tensor
 from attn_registry import Pattern
 from attn_registry.toolkit import Result, merge_stacked, with_sinks, without_keys
 
+from .chunks import split_chunks
 from .fused import Fused, pick_fused, usable_view
 from .fused_tile import FusedTiles, band
 from .problem import Inputs, Rules, tiles
@@ -44,11 +45,26 @@ def attend(
             attend(q[:, empty:], k, v, rules, mask, sinks, slopes),
         )
         return joined(parts, 1, rules.want_lse)
+    if rules.pattern.chunk is not None:
+        return _chunk_by_chunk(q, k, v, rules, mask, sinks, slopes)
 
     inputs = Inputs(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), _compact(mask), slopes)
     out, lse = solve(inputs, rules if sinks is None else rules._replace(want_lse=True))
     out, lse = out.transpose(1, 2), None if lse is None else lse.transpose(1, 2)
     return (out, lse) if sinks is None or lse is None else with_sinks(out, lse, sinks)
+
+
+def _chunk_by_chunk(
+    q: Tensor, k: Tensor, v: Tensor, rules: Rules, mask: Tensor | None, sinks: Tensor | None, slopes: Tensor | None
+) -> Result:
+    within = rules._replace(pattern=rules.pattern._replace(chunk=None, offset=0))
+    parts: list[Result] = []
+    for piece in split_chunks(q, k, v, _compact(mask), rules.pattern):
+        out, lse = attend(piece.q, piece.k, piece.v, within, piece.mask, sinks, slopes)
+        parts.append(
+            (out.reshape(len(q), -1, *out.shape[2:]), None if lse is None else lse.reshape(len(q), -1, q.shape[2]))
+        )
+    return joined(parts, 1, rules.want_lse)
 
 
 def joined(parts: Sequence[Result], dim: int, want_lse: bool) -> Result:
@@ -59,7 +75,7 @@ def joined(parts: Sequence[Result], dim: int, want_lse: bool) -> Result:
 
 
 def solve(inputs: Inputs, rules: Rules) -> Result:
-    """Every query must have a key within its reach."""
+    """For a pattern without chunks, under which every query sees a key."""
     q_len, kv_len = inputs.q.shape[2], inputs.k.shape[2]
     if skipped := rules.pattern.first_key(kv_len - q_len):
         q, k, v, mask, slopes = inputs

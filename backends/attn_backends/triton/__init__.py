@@ -13,7 +13,7 @@ _AMD = Hardware("rocm", archs=("gfx90a", "gfx942", "gfx950"))
 _DTYPES = ("float16", "bfloat16", "float32")
 _HEAD_SIZES = range(1, 257)
 _SCORING = (
-    *("causal", "gqa", "head_size_v", "window", "noncausal_window", "nonpositive_scale"),
+    *("causal", "gqa", "head_size_v", "window", "noncausal_window", "chunk", "nonpositive_scale"),
     *("softcap", "alibi", "sinks", "lse", "deterministic", "cuda_graph"),
 )
 _TRAINING = ("grad", "lse_grad")

@@ -44,6 +44,7 @@ class Launcher:
         spec, platform = setup.spec, setup.platform
         left, right = spec.pattern.left, spec.pattern.right
         self._reach = opaque(min(left or 0, 2 * MOST_ROWS)), opaque(min(right or 0, 2 * MOST_ROWS))
+        self._chunk = opaque(min(spec.pattern.chunk or 0, MOST_ROWS + 1))
         self._tiles: dict[tuple[Any, Static], tuple[Tile, Static]] = {}
         # Left to itself, ptxas gives small float32 tiles 64 registers and spills the rest.
         self._options = {"maxnreg": 255} if platform.sm and spec.dtype == "float32" else {}
@@ -65,6 +66,7 @@ class Launcher:
             far=False,
             has_left=left is not None,
             has_right=right is not None,
+            has_chunk=spec.pattern.chunk is not None,
             has_softcap=spec.softcap is not None,
             mask="",
             folded=spec.softcap is None and spec.softmax_scale > 0,
@@ -118,6 +120,7 @@ class Launcher:
             kv_len=opaque(kv_len),
             left=self._reach[0],
             right=self._reach[1],
+            chunk=self._chunk,
             scale=spec.softmax_scale * call.k_scale,
             softcap=spec.softcap or 1.0,
             v_scale=call.v_scale,

@@ -89,7 +89,7 @@ def tile_for(kernel: str, setup: Setup, static: Static) -> Tile:
         most = 16 if family == "no_tensor_cores" else 32
         return tile._replace(rows=min(most, padded(static.group)))
     # Each of these keeps more values alive for every score, so the tile gives up half of its scores.
-    busy = not static.folded or static.has_left or static.e4m3_bytes or static.group.bit_count() > 1
+    busy = not static.folded or static.has_left or static.has_chunk or static.e4m3_bytes or static.group.bit_count() > 1
     for _ in range(0 if family == "interpreter" else 2 if static.mask else int(busy)):
         tile = tile.halved("rows" if kernel == "key_gradients" else "keys")
     return tile

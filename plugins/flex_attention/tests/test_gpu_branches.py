@@ -10,7 +10,7 @@ import attn_registry as ar
 from attn_registry.testing import check_call
 
 
-@pytest.mark.parametrize("reach", [(None, None), (None, 0), (200, 0), (5, 300)])
+@pytest.mark.parametrize("reach", [(None, None), (None, 0), (200, 0), (5, 300), (None, 0, 256), (None, None, 150)])
 def test_the_block_tables_are_those_of_create_block_mask(reach):
     layout = lay_out([300, 0, 500], [400, 130, 500], ar.Pattern(*reach), torch.device("cpu"))
     theirs = upstream.create_block_mask(
@@ -32,20 +32,23 @@ def test_the_block_tables_are_those_of_create_block_mask(reach):
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @pytest.mark.parametrize("form", ["dense", "varlen"])
+@pytest.mark.parametrize("chunk", [None, 6])
 @pytest.mark.parametrize("needs", [("lse", "grad"), ("sinks", "alibi", "lse", "grad")])
-def test_batches_lse_sinks_and_gradients(form, needs, monkeypatch):
+def test_batches_lse_sinks_and_gradients(form, chunk, needs, monkeypatch):
     class AsOnGpu(Flex):
         def __init__(self, setup):
             super().__init__(setup)
             self.packs = form == "varlen"
 
     (declared,) = (each for each in ar.Registry().backends if each.name == "flex_attention")
-    claims = ar.Capability(forms=form, dtypes="float32", features=declared.capabilities[1].features)
+    claims = ar.Capability(
+        forms=form, dtypes="float32", features=declared.capabilities[1].features, needs_host_lengths=True
+    )
     registry = ar.Registry(installed=False)
-    registry.register(ar.Backend(name="as_on_gpu", hardware="cpu", capabilities=[claims], build=AsOnGpu))
+    registry.register(ar.Backend(name="as_on_gpu", contract=3, hardware="cpu", capabilities=[claims], build=AsOnGpu))
     monkeypatch.setattr(upstream, "_validate_device", lambda *tensors: None)
 
-    options = {"causal": True, "window": (9, 0), "softcap": 2.0, "needs": needs}
+    options = {"causal": True, "window": (9, 0), "chunk": chunk, "softcap": 2.0, "needs": needs}
     spec = ar.Spec(form=form, num_heads=4, num_kv_heads=2, head_size=16, dtype="float32", **options)
     with torch.compiler.set_stance("force_eager"):
         check_call(ar.Attention(spec, "as_on_gpu", "cpu", registry=registry), [20, 20], [15, 15])

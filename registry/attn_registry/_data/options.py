@@ -259,6 +259,17 @@ DESCRIPTIONS: tuple[Description, ...] = (
         cases=[{"causal": False, "window": window} for window in ((3, 2), (None, 1), (2, None))],
     ),
     SpecOption(
+        name="chunk",
+        feature="chunk",
+        words="chunked attention",
+        since=3,
+        # No step has more tokens, and a larger number would overflow a kernel's integers.
+        check=lambda value: min(whole("chunk", value), INT32_MAX),
+        label="chunks of {}",
+        flag=Flag(int, "N", "a query sees only the keys in its own run of N positions"),
+        cases=[{"chunk": 7}, {"chunk": 48, "causal": True}],
+    ),
+    SpecOption(
         name="softcap",
         feature="softcap",
         words="a soft cap",

@@ -21,10 +21,14 @@ class Pattern(NamedTuple):
     Attributes:
         left: How many keys before its own position a query sees. None is unbounded.
         right: How many it sees after it. This is 0 under the causal rule.
+        chunk: A query sees only the keys in its own run of this many positions. None is one run for all.
+        offset: How many positions of the sequence lie before key 0, which says where chunks start.
     """
 
     left: int | None = None
     right: int | None = None
+    chunk: int | None = None
+    offset: int = 0
 
     def first_key(self, position: Position) -> Position:
         """The first key that a query sees.
@@ -38,6 +42,8 @@ class Pattern(NamedTuple):
         first = position * 0
         if self.left is not None:
             first = _larger(first, position - self.left)
+        if self.chunk is not None:
+            first = _larger(first, position - (position + self.offset) % self.chunk)
         return first
 
     def end_key(self, position: Position, kv_len: Position | int) -> Position:
@@ -53,6 +59,8 @@ class Pattern(NamedTuple):
         end = position * 0 + kv_len
         if self.right is not None:
             end = _smaller(end, position + self.right + 1)
+        if self.chunk is not None:
+            end = _smaller(end, position - (position + self.offset) % self.chunk + self.chunk)
         return end
 
     def rows_without_keys(self, q_len: int, kv_len: int) -> int:
@@ -67,7 +75,9 @@ class Pattern(NamedTuple):
         """
         if not kv_len:
             return q_len
-        return 0 if self.right is None else max(0, q_len - kv_len - self.right)
+        # How far before key 0 a query may sit, and still see it.
+        ahead = [self.right, None if self.chunk is None else self.offset % self.chunk]
+        return max(0, q_len - kv_len - min((each for each in ahead if each is not None), default=q_len))
 
     def most_keys(self, kv_len: int) -> int:
         """The most keys that the last query of a sequence can see.
@@ -78,7 +88,7 @@ class Pattern(NamedTuple):
         Returns:
             At most `kv_len`.
         """
-        return kv_len if self.left is None else min(kv_len, self.left + 1)
+        return min(kv_len, kv_len if self.left is None else self.left + 1, self.chunk or kv_len)
 
     def without_first(self, keys: int) -> Pattern:
         """The pattern for what remains when a sequence's first keys are cut off.
@@ -89,7 +99,7 @@ class Pattern(NamedTuple):
         Returns:
             A pattern for positions that count from the first remaining key.
         """
-        return self
+        return self if self.chunk is None else self._replace(offset=self.offset + keys)
 
 
 def _larger(a: Any, b: Any) -> Any:

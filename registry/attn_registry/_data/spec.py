@@ -39,6 +39,7 @@ class Spec:
         causal: A query sees no key after `p`. By default this holds on the paged forms only.
         scale: The factor for `q . k`; by default `1 / sqrt(head_size)`.
         window: `(left, right)` keeps keys `p - left` to `p + right`, both included. A side of None is unbounded.
+        chunk: A query sees key `j` only if `j // chunk == p // chunk`, on top of the other rules.
         softcap: Scores become `softcap * tanh(score / softcap)`.
         dropout: The share of attention weights that is dropped while the layer trains.
         page_size: The tokens in a page of the cache. None accepts any size that the backend takes.
@@ -63,6 +64,7 @@ class Spec:
     page_size: int | None
     kv_dtype: str | None
     needs: tuple[str, ...]
+    chunk: int | None = None
 
     def __init__(
         self,
@@ -76,6 +78,7 @@ class Spec:
         causal: bool | None = None,
         scale: float | None = None,
         window: Sequence[int | None] | None = None,
+        chunk: int | None = None,
         softcap: float | None = None,
         dropout: float = 0.0,
         page_size: int | None = None,
@@ -147,7 +150,7 @@ class Spec:
     @cached_property
     def pattern(self) -> Pattern:
         """Which keys each query sees, under all rules that depend on positions alone."""
-        return Pattern(*self.reach)
+        return Pattern(*self.reach, self.chunk)
 
     @cached_property
     def features(self) -> frozenset[str]:

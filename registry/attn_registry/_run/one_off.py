@@ -45,6 +45,7 @@ def attention(
     causal: bool | None = None,
     scale: float | None = None,
     window: WindowLike = None,
+    chunk: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
@@ -64,6 +65,7 @@ def attention(
         causal: A query sees no key after `p`. By default, False.
         scale: The factor for `q . k`; by default `1 / sqrt(D)`.
         window: `(left, right)` keeps keys `p - left` to `p + right`, both included. A side of None is unbounded.
+        chunk: A query sees key `j` only if `j // chunk == p // chunk`.
         softcap: Scores become `softcap * tanh(score / softcap)`.
         sinks: (H,) logits that join the softmax's denominator.
         alibi_slopes: (H,) slopes; the score for key `j` falls by `slope * abs(p - j)`.
@@ -78,7 +80,7 @@ def attention(
         AttentionError: An argument has the wrong shape, dtype, device or value.
     """
     call = Call(q, k, v, mask, sinks, alibi_slopes, return_lse, dropout)
-    options = {"causal": causal, "scale": scale, "window": window, "softcap": softcap}
+    options = {"causal": causal, "scale": scale, "window": window, "chunk": chunk, "softcap": softcap}
     # Only a graph needs the break that `_attend` makes, and the way through it would cost a microsecond.
     if is_dynamo_compiling():
         return _attend(call, options, backend)
@@ -96,6 +98,7 @@ def varlen_attention(
     causal: bool | None = None,
     scale: float | None = None,
     window: WindowLike = None,
+    chunk: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
@@ -114,6 +117,7 @@ def varlen_attention(
         causal: A query sees no key after its own position. By default, False.
         scale: The factor for `q . k`; by default `1 / sqrt(D)`.
         window: `(left, right)`: how many keys a query sees on each side of its position.
+        chunk: A query sees only the keys in its own run of this many positions.
         softcap: Scores become `softcap * tanh(score / softcap)`.
         sinks: (H,) logits that join the softmax's denominator.
         alibi_slopes: (H,) slopes of the ALiBi bias.
@@ -128,7 +132,7 @@ def varlen_attention(
         AttentionError: An argument has the wrong shape, dtype, device or value.
     """
     call = Call(q, k, v, None, sinks, alibi_slopes, return_lse, dropout)
-    options = {"form": "varlen", "causal": causal, "scale": scale, "window": window, "softcap": softcap}
+    options = {"form": "varlen", "causal": causal, "scale": scale, "window": window, "chunk": chunk, "softcap": softcap}
     return _attend(call, options, backend, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
 
 
@@ -146,6 +150,7 @@ def paged_attention(
     causal: bool | None = None,
     scale: float | None = None,
     window: WindowLike = None,
+    chunk: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
@@ -168,6 +173,7 @@ def paged_attention(
         causal: A query sees no key after its own position. By default, True.
         scale: The factor for `q . k`; by default `1 / sqrt(D)`.
         window: `(left, right)`: how many keys a query sees on each side of its position.
+        chunk: A query sees only the keys in its own run of this many positions.
         softcap: Scores become `softcap * tanh(score / softcap)`.
         sinks: (H,) logits that join the softmax's denominator.
         alibi_slopes: (H,) slopes of the ALiBi bias.
@@ -183,7 +189,7 @@ def paged_attention(
     """
     call = Call(q, k_cache, v_cache, None, sinks, alibi_slopes, return_lse, 0.0, k_scale, v_scale)
     form = "decode" if cu_seqlens_q is None and delimiters is None else "prefill"
-    options = {"form": form, "causal": causal, "scale": scale, "window": window, "softcap": softcap}
+    options = {"form": form, "causal": causal, "scale": scale, "window": window, "chunk": chunk, "softcap": softcap}
     step = {"page_table": page_table, "kv_lens": kv_lens, "cu_seqlens_q": cu_seqlens_q, "delimiters": delimiters}
     return _attend(call, options, backend, **step)
 

@@ -56,6 +56,7 @@ class Problem(NamedTuple):
     kv_len: tl.tensor
     left: tl.tensor
     right: tl.tensor
+    chunk: tl.tensor
     #: With the cache's k_scale folded in.
     scale: tl.tensor
     softcap: tl.tensor
@@ -86,6 +87,7 @@ class Static(NamedTuple):
     far: bool
     has_left: bool
     has_right: bool
+    has_chunk: bool
     has_softcap: bool
     #: "", "boolean" or "additive".
     mask: str

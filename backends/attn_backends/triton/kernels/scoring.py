@@ -38,7 +38,19 @@ def reach_of(
         first, inner = _within(low - before, 0, total), _within(high - before, 0, total)
     if S.has_left if OF_KEYS else S.has_right:
         end, inner_end = _within(high + after + 1, 0, total), _within(low + after + 1, 0, total)
+    if S.has_chunk:
+        # Chunks are runs of positions, which tokens are `shift` behind.
+        behind, size = shift if OF_KEYS else 0, narrow(problem.chunk)
+        lowest, highest = _chunk_start(low + behind, size) - behind, _chunk_start(high + behind, size) - behind
+        first, inner = _within(lowest, first, total), _within(highest, inner, total)
+        end, inner_end = _within(highest + size, 0, end), _within(lowest + size, 0, inner_end)
     return Span(first, end, inner, inner_end)
+
+
+@triton.jit
+def _chunk_start(position: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Division rounds towards 0 here. A query before the first key is in a chunk without keys."""
+    return tl.where(position < 0, -size, position // size * size)
 
 
 @triton.jit
@@ -110,6 +122,9 @@ def scores(
         visible = key <= (tl.minimum(position + narrow(problem.right), last) if S.has_right else last)
         if S.has_left:
             visible &= key >= position - narrow(problem.left)
+        if S.has_chunk:
+            start = _chunk_start(position, narrow(problem.chunk))
+            visible &= (key >= start) & (key < start + narrow(problem.chunk))
         score = tl.where(visible, score, -float("inf"))
     return score, derivative
 

@@ -10,7 +10,7 @@ _CPU = Hardware("cpu")
 _GPUS = (Hardware("cuda", sm=range(80, 122)), Hardware("rocm", archs=("gfx90a", "gfx942", "gfx950")))
 _FORMS = ("dense", "varlen")
 _DTYPES = ("float32", "bfloat16", "float16")
-_FORWARD = ("causal", "gqa", "window", "noncausal_window", "softcap", "alibi")
+_FORWARD = ("causal", "gqa", "window", "noncausal_window", "chunk", "softcap", "alibi")
 
 
 def _compiler() -> str | None:
