@@ -23,7 +23,7 @@ def attend(source: LayerSource, call: Call, plan: Plan | None = None, options: M
     """The output, or `(out, lse)`. `options` are keywords of `Spec`, for a source that infers its layers."""
     key = cache_key(call, options) if plan is None else None
     try:
-        cached = source.kernels.get(key)
+        cached = None if key is None else source.kernels.get(key)
     except TypeError:
         cached = key = None  # A list is no key.
     if cached:
