@@ -1,5 +1,7 @@
 """`enable` on tiny random models, against Transformers' eager attention."""
 
+import itertools
+
 import pytest
 import torch
 import transformers
@@ -42,7 +44,8 @@ def test_outputs_and_gradients_match_eager(family):
 
 @pytest.mark.usefixtures("_masks")
 @pytest.mark.parametrize(
-    "family", ["llama", "mistral", "phimoe", "gemma2", "gpt_oss", "gpt2", "bert", "modernbert", "bart", "llava"]
+    "family",
+    ["llama", "mistral", "phimoe", "gemma2", "gpt_oss", "llama4_text", "gpt2", "bert", "modernbert", "bart", "llava"],
 )
 def test_padding_and_windows_reach_a_backend_without_masks(family):
     model = tiny(family)
@@ -72,7 +75,7 @@ def test_these_models_would_show_a_dropped_option(family, lost):
     assert (model(TOKENS).logits - expected).abs().max() > 0.05
 
 
-@pytest.mark.parametrize("family", [each for each in FAMILIES if each not in ("t5", "gemma3")])
+@pytest.mark.parametrize("family", [each for each in FAMILIES if each not in ("t5", "gemma3", "llama4_text")])
 @torch.no_grad()
 def test_the_kinds_bound_from_the_config_are_those_that_run(family):
     model = tiny(family)
@@ -88,11 +91,14 @@ def test_the_kinds_bound_from_the_config_are_those_that_run(family):
 
 
 @pytest.mark.usefixtures("_masks")
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "llama4_text", "gpt2"])
 @pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}, {"num_beams": 3}], ids=str)
 def test_generation_matches_eager(family, options):
     model = tiny(family)
     for name, registry in (("full", None), ("left", None), ("right", None), ("left", without_masks())):
+        if (family, name) == ("llama4_text", "right"):
+            # The last token is then padding in a chunk without keys, for which eager's output means nothing.
+            continue
         given = {"attention_mask": MASKS[name], "max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False} | options
         expected = model.generate(TOKENS, **given)
         with ar.enable(model, registry=registry):
@@ -113,7 +119,7 @@ def test_generation_with_two_parts_matches_eager(family, options):
 
 
 @pytest.mark.usefixtures("_masks")
-@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "llama4_text"])
 @torch.no_grad()
 def test_new_tokens_after_a_prefix(family):
     model = tiny(family)
@@ -125,7 +131,7 @@ def test_new_tokens_after_a_prefix(family):
 
 
 @pytest.mark.usefixtures("_masks")
-@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "llama4_text"])
 @pytest.mark.parametrize("by", ["positions", "offsets"])
 @torch.no_grad()
 def test_packed_sequences_do_not_see_each_other(family, by):
@@ -136,6 +142,8 @@ def test_packed_sequences_do_not_see_each_other(family, by):
     given |= {"use_cache": False} if by == "positions" else {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
     with ar.enable(model, registry=without_masks()):
         close(model(torch.cat(parts, 1), **given).logits, expected)
+    if (family, by) == ("llama4_text", "offsets"):
+        pytest.xfail("a compiled graph gets Transformers' dense mask, whose chunks count from the start of the pack")
     with ar.enable(model):
         torch._dynamo.reset()
         close(torch.compile(model, backend="eager")(torch.cat(parts, 1), **given).logits, expected)
@@ -153,6 +161,23 @@ def test_a_mask_that_the_model_edits_or_the_caller_gives_stays_a_mask():
     expected = model(TOKENS).logits, model(TOKENS, attention_mask=own.clone()).logits
     with ar.enable(model), torch.inference_mode():
         close((model(TOKENS).logits, model(TOKENS, attention_mask=own.clone()).logits), expected)
+
+
+@pytest.mark.usefixtures("_masks")
+@pytest.mark.parametrize("padding", [(0, 0), (0, 3), (2, 5)])
+@torch.no_grad()
+def test_chunks_count_from_each_rows_first_token_after_any_prefix(padding):
+    model, tokens = tiny("llama4_text"), torch.randint(3, 60, (2, 23))
+    keep = (torch.arange(23) >= torch.tensor(padding)[:, None]).long()
+    expected = model(tokens, attention_mask=keep).logits
+    for registry in (None, without_masks()):
+        with ar.enable(model, registry=registry) as handle:
+            cache, found = None, []
+            for start, end in itertools.pairwise((0, 7, 8, 10, 17, 23)):
+                step = model(tokens[:, start:end], attention_mask=keep[:, :end], past_key_values=cache)
+                cache, found = step.past_key_values, [*found, step.logits]
+        close(torch.cat(found, 1)[keep.bool()], expected[keep.bool()])
+        assert any(each.spec.chunk == 4 for each in handle.selections)
 
 
 def test_a_long_window_builds_no_mask(monkeypatch):

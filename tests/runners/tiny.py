@@ -42,6 +42,7 @@ DECODERS = {
     "gemma2": LLAMA | {"sliding_window": 4, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4},
     "gemma3_text": LLAMA | ALTERNATING | {"query_pre_attn_scalar": 4},
     "gpt_oss": LLAMA | EXPERTS | {"sliding_window": 4},
+    "llama4_text": LLAMA | EXPERTS | {"attention_chunk_size": 4, "no_rope_layers": [1, 0], "intermediate_size_mlp": 32},
     "gpt2": TEXT,
     "gpt_neox": TEXT,
 }

@@ -20,7 +20,7 @@ from .._registry.registry import Registry
 from .._run.binding.backends import BoundLayer
 from .._run.binding.inferred import InferredLayers, SpecKey
 from .._run.binding.layer import SharedLayer, shared_layer
-from .._run.calling.attend import attend
+from .._run.calling.attend import attend, attend_uncached
 from .._run.planning.plan import Plan
 from .._select.request import Request
 from .._select.select import cached_decision
@@ -69,8 +69,8 @@ class Component(InferredLayers):
             *fields, pairs = SpecKey.of(call, options)
             constants = tuple((name, _constant(value)) for name, value in pairs)
             layer = _layer_at_trace_time(self._serial, *[_constant(each) for each in fields], constants)
-            traced: Tensor = attend(layer, call, self._metadata_plans.get(layer) if self._metadata else None)
-            return traced
+            # The compiler cannot call a method of such a constant, as `attend` would.
+            return attend_uncached(layer, call, self._metadata_plans.get(layer) if self._metadata else None)[0][0]
         if plan is None and self._metadata:
             if (layer := self.layer_for(call, options)) not in self._metadata_plans:
                 self._metadata_plans[layer] = self._metadata_plan(layer, layer.bind(call.q.device, call.v.dtype))

@@ -33,10 +33,9 @@ def attend_structured(
         call = dataclasses.replace(call, k=call.k[:, keys], v=call.v[:, keys])
     options = {**scoring, **structure.options}
 
-    if structure.sequences is not None:
+    if structure.needs_varlen:
         masked, packed = _choices(component, call, options)
-        if packed or not masked:
-            assert structure.packing is not None
+        if (packed or not masked) and structure.packing is not None:
             return _attend_packed(component, call, options, structure, structure.packing)
         whole.mask = dense_mask()
         return component.attend(whole, scoring)

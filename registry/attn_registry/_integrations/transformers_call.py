@@ -146,11 +146,18 @@ def _packed(whole: Structure | None, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor)
     """Every layer is given the same offsets, so they carry what was worked out from them."""
     if whole is None or whole.key_mask is not None or whole.written is not None:
         return None
+    if whole.chunk is not None and whole.q_len != whole.kv_len:
+        return None
     known: dict[tuple[Any, ...], Structure] = vars(cu_seqlens_q).setdefault("_attn_registry_structures", {})
     rules = (whole.causal, whole.window, whole.q_len, whole.kv_len)
-    key = (*rules, id(cu_seqlens_k), *(each.is_inference() or each._version for each in (cu_seqlens_q, cu_seqlens_k)))
+    key = (
+        *rules,
+        whole.chunk,
+        id(cu_seqlens_k),
+        *(each.is_inference() or each._version for each in (cu_seqlens_q, cu_seqlens_k)),
+    )
     if key not in known or cu_seqlens_q.is_inference():
-        known[key] = Structure(*rules, sequences=(cu_seqlens_q.clone(), cu_seqlens_k.clone()))
+        known[key] = Structure(*rules, sequences=(cu_seqlens_q.clone(), cu_seqlens_k.clone()), chunk=whole.chunk)
     return known[key]
 
 

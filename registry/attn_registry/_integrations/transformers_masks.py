@@ -3,6 +3,7 @@
 What it returns is a true mask for anything else that reads it, so a model that edits its mask stays right.
 """
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -81,7 +82,7 @@ def make_mask(**given: Any) -> Tensor | None:
 def _lazy_mask(given: dict[str, Any], structure: Structure) -> LazyMask | None:
     """None where `sdpa_mask` would give none either."""
     q_len, kv_len = structure.q_len, structure.kv_len
-    plain = structure.sequences is None and structure.window is None and structure.key_mask is None
+    plain = all(each is None for each in (structure.sequences, structure.window, structure.chunk, structure.key_mask))
     may_skip = given.get("allow_is_causal_skip", True) if structure.causal else given.get("allow_is_bidirectional_skip")
     if plain and may_skip and q_len == kv_len:
         return None
@@ -123,7 +124,21 @@ def _recognise(given: dict[str, Any]) -> Structure | None:
         keep = masking_utils.prepare_padding_mask(keep, kv_len, kv_offset)[:, kv_offset : kv_offset + kv_len]
     if window is not None and causal:
         window = (window[0], 0)
-    return Structure(causal, window, q_len, kv_len, keep, found.get("sequences"), written)
+    structure = Structure(causal, window, q_len, kv_len, keep, found.get("sequences"), written)
+    return _with_chunks(structure, found, kv_offset) if "chunk" in found else structure
+
+
+def _with_chunks(structure: Structure, rules: dict[str, Any], kv_offset: int) -> Structure | None:
+    size, left_padding = rules["chunk"]
+    if not structure.causal or structure.window is not None:
+        return None
+    if not isinstance(sequences := structure.sequences, Tensor):
+        return dataclasses.replace(structure, chunk=size, chunk_origins=left_padding - kv_offset)
+    # Transformers counts chunks from position 0, and varlen from each sequence's first token.
+    starts = sequences.diff(prepend=sequences[:, :1] - 1) != 0
+    if "remapped" not in rules or ((rules["remapped"] - left_padding[:, None])[starts] % size).any():
+        return None
+    return dataclasses.replace(structure, chunk=size)
 
 
 def _rules(function: Any) -> dict[str, Any] | None:
@@ -142,11 +157,13 @@ def _rules(function: Any) -> dict[str, Any] | None:
             return {"window": (size - 1, None)}
         case "sliding_window_bidirectional_overlay", {"sliding_window": int(size)} if size >= 0:
             return {"window": (size, size)}
+        case "chunked_overlay", {"chunk_size": int(size), "left_padding": Tensor() as left_padding} if size > 0:
+            return {"chunk": (size, left_padding)}
         case "packed_sequence_mask_function", {"packed_sequence_mask": sequences}:
             return {"sequences": sequences}
-        case "remap_positions_for_packed_sequence", {"mask_function": inner}:
+        case "remap_positions_for_packed_sequence", {"mask_function": inner, "position_ids": positions}:
             # Within one packed sequence, positions differ as indices do.
-            return None if (rules := _rules(inner)) is None else rules | {"remapped": True}
+            return None if (rules := _rules(inner)) is None else rules | {"remapped": positions}
         case "and_masks", {"mask_functions": functions}:
             parts = [_rules(each) for each in functions]
             merged = {name: value for part in parts for name, value in (part or {}).items()}

@@ -32,14 +32,15 @@ def attend(source: LayerSource, call: Call, plan: Plan | None = None, options: M
             return shortcut(call.q, call.k, call.v)
         return backend.run(call) if call.return_lse else backend.run(call)[0]
 
-    (out, lse), used = _uncached(source.layer_for(call, options), call, plan)
+    (out, lse), used = attend_uncached(source.layer_for(call, options), call, plan)
     # If the checks have changed the call, as by giving a mask its axes, a later one needs them too.
     if key is not None and used is not None and key == cache_key(call, options):
         remember(source, key, used, call)
     return (out, lse) if call.return_lse else out
 
 
-def _uncached(layer: SharedLayer, call: Call, plan: Plan | None) -> tuple[Result, LoadedBackend | None]:
+def attend_uncached(layer: SharedLayer, call: Call, plan: Plan | None) -> tuple[Result, LoadedBackend | None]:
+    """The result, and the backend that gave it unless the call was only traced."""
     autocast = autocast_dtype(call.q)
     if autocast is not None:
         call.q, call.k, call.v = autocast_inputs(call.q, call.k, call.v, autocast, layer.spec.paged)
