@@ -11,7 +11,7 @@ from problems import TOLERANCE, Draw, assert_matches
 
 
 def draw_for(seed, ring):
-    draw = Draw(seed, lengths=(0, 1, 2, 5, 16, 37, 90), sizes=(8, 12), chunks=False)
+    draw = Draw(seed, lengths=(0, 1, 2, 5, 16, 37, 90), sizes=(8, 12), chunks=not ring)
     # Parts are merged by their LSE, which is float32.
     draw.dtype = draw.pick(torch.float32, torch.float32, torch.bfloat16)
     draw.kv_heads = draw.pick(1, 2, 3, 4)
@@ -53,7 +53,9 @@ def check_sequence(seed, scheme, layout, bound):
 
     if bound:
         groups = {"ulysses": (dist.group.WORLD, None), "ring": (None, dist.group.WORLD)}.get(scheme) or grid()
-        fields = {name: options.pop(name) for name in ("causal", "window", "scale", "softcap")}
+        fields = {
+            name: options.pop(name) for name in ("causal", "window", "chunk", "scale", "softcap") if name in options
+        }
         sizes = {
             "num_heads": draw.heads,
             "num_kv_heads": draw.kv_heads,

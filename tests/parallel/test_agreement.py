@@ -116,6 +116,7 @@ def test_one_ranks_fault_is_the_same_error_on_all_and_the_group_lives_on(ranks, 
 
 REFUSALS = {
     "does not implement ALiBi": lambda: parallel.ring_attention(x(), x(), x(), alibi_slopes=x(4)),
+    "does not implement chunked": lambda: parallel.Attention(small(chunk=4), layout="zigzag"),
     "does not implement dropout": lambda: parallel.Attention(small(dropout=0.1), layout="zigzag"),
     "a query head for each": lambda: parallel.ulysses_attention(*[x(1, 6, 1, 8)] * 3),
     "Did you mean 'zigzag'": lambda: parallel.ring_attention(x(), x(), x(), layout="zig-zag"),

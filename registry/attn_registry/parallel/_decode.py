@@ -46,9 +46,32 @@ def decode_attention(
     return_lse: bool = False,
     backend: RequestLike = None,
 ) -> Any:
-    """One query for each request. q, sinks, slopes and the result are this rank's slice of the query heads.
+    """Paged decode over a cache whose tokens are dealt out to the ranks in turn.
 
-    Its cache holds all KV heads for tokens rank, rank + size, ... of every request, and `kv_lens` counts those.
+    Args:
+        q: (B, H / ranks, D): this rank's slice of the query heads. Sinks and slopes may be that slice, or whole.
+        k_cache: (pages, page_size, Hkv, D): all KV heads, for tokens rank, rank + size, ... of every request.
+        v_cache: The values, likewise.
+        page_table: (B, max_pages) page ids in this rank's cache.
+        kv_lens: (B,) tokens of each request that this rank holds.
+        group: The process group; by default, the world.
+        comm: How results are joined: "ag_rs" (all-gather, then reduce-scatter) or "a2a" (one all-to-all).
+        k_scale: For an fp8 cache: a stored key times this is the real one.
+        v_scale: The same for the values.
+        causal: As in `attn_registry.attention`, with positions in the whole sequence; so are all that follow.
+        scale: The factor for `q . k`.
+        window: How many keys a query sees to its (left, right).
+        softcap: The bound on the scores.
+        sinks: (H,) sink logits.
+        alibi_slopes: (H,) ALiBi slopes.
+        return_lse: Also return the log-sum-exp.
+        backend: The request. The ranks agree on a backend that suits them all.
+
+    Returns:
+        The output for this rank's q; or `(out, lse)`.
+
+    Raises:
+        AttentionError: On every rank, if one's call is malformed or differs from the others', or no backend suits all.
     """
     comm = one_of("comm", comm, ("ag_rs", "a2a"))
     call = Call(q, k_cache, v_cache, None, sinks, alibi_slopes, return_lse, 0.0, k_scale, v_scale)

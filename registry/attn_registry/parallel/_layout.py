@@ -43,14 +43,40 @@ def runs_by_rank(lengths: Sequence[int], layout: str, leading: int = 0, trailing
 def shard(
     tensor: Tensor, *, dim: int = 1, group: dist.ProcessGroup | None = None, layout: str = "contiguous"
 ) -> Tensor:
-    """This rank's slice of a whole sequence. The length need not divide evenly."""
+    """Cut this rank's slice out of a whole sequence. The length need not divide evenly.
+
+    Args:
+        tensor: The whole sequence, the same on every rank.
+        dim: The axis of the sequence.
+        group: The process group; by default, the world.
+        layout: "contiguous" or "zigzag".
+
+    Returns:
+        The slice.
+
+    Raises:
+        AttentionError: torch.distributed is not running, or an argument is invalid.
+    """
     return shard_on(Mesh(ring=Axis.of(group)), tensor, dim, layout)
 
 
 def unshard(
     tensor: Tensor, *, dim: int = 1, group: dist.ProcessGroup | None = None, layout: str = "contiguous"
 ) -> Tensor:
-    """The whole sequence, on every rank. A slice's gradient is the sum of those that all ranks give it."""
+    """Join the ranks' slices. A slice's gradient is the sum of those that all ranks give it.
+
+    Args:
+        tensor: This rank's slice.
+        dim: The axis of the sequence.
+        group: The process group; by default, the world.
+        layout: "contiguous" or "zigzag".
+
+    Returns:
+        The whole sequence, on every rank.
+
+    Raises:
+        AttentionError: torch.distributed is not running, or an argument is invalid.
+    """
     return unshard_on(Mesh(ring=Axis.of(group)), tensor, dim, layout)
 
 

@@ -27,10 +27,32 @@ from ._sequence import Scheme, ShardedCall
 
 
 class Attention(Bindable):
-    """Dense attention over a sequence that two groups cut between them. Either may be left out.
+    """Dense attention over a sequence that two process groups cut between them. Either may be left out.
 
-    With neither, the default group runs Ulysses, or ring attention in the zigzag layout. The ranks agree on
-    a backend once: here if given `device`, and otherwise at `bind` or the first call.
+    With neither, the default group runs Ulysses, or ring attention in the zigzag layout. The ranks agree on a
+    backend once: here if given `device`, and otherwise at `bind` or the first call.
+
+    Args:
+        spec: A dense spec for the whole layer, with all its heads.
+        ulysses_group: The ranks that trade the sequence for heads.
+        ring_group: The ranks among which keys and values travel.
+        layout: The ring's: "contiguous" or "zigzag".
+        backend: As in `attn_registry.Attention`, like all that follow.
+        device: Where it will run.
+        component: The part of the model that it is in.
+        role: "self" or "cross".
+        allowed: The only backends that the model can use.
+        default: The model's suggestion.
+        backend_options: Options by backend name.
+        registry: A private registry to choose from.
+        verify: Check the backend against the reference before it is chosen.
+        typical: The layer's usual sizes.
+
+    Attributes:
+        selection: This rank's view of the agreed choice, or None before the ranks have agreed.
+
+    Raises:
+        AttentionError: The scheme cannot do what the spec asks exactly, or the groups do not fit together.
     """
 
     def __init__(
@@ -64,7 +86,6 @@ class Attention(Bindable):
         self._request = capture_request(
             self._registry._catalog(), backend, component, role, allowed, default, backend_options, verify, typical
         )
-        #: This rank's view of the agreed choice, or None before the ranks have agreed.
         self.selection: Selection | None = None
         if device is not None:
             bind(self, device)
@@ -83,21 +104,52 @@ class Attention(Bindable):
         alibi_slopes: Tensor | None = None,
         return_lse: bool = False,
     ) -> Any:
-        """The output for this rank's q, or `(out, lse)`.
+        """Attend, on every rank at once.
 
-        The first `leading` and last `trailing` tokens of q, k and v are the same on every rank, as a video
-        model's text is, and count once. `mask` is a key-padding mask for this rank's k.
+        Args:
+            q: (B, this rank's Lq, H, D) queries.
+            k: (B, this rank's Lk, Hkv, D) keys.
+            v: (B, this rank's Lk, Hkv, Dv) values.
+            mask: A key-padding mask for this rank's k: (B, Lk) or (B, 1, 1, Lk).
+            leading: This many first tokens of q, k and v are the same on every rank, as a video model's text is, and
+                count once.
+            trailing: The same for the last tokens.
+            sinks: (H,) sink logits.
+            alibi_slopes: (H,) ALiBi slopes.
+            return_lse: Also return the log-sum-exp.
+
+        Returns:
+            The output for this rank's q; or `(out, lse)`. It is differentiable.
+
+        Raises:
+            AttentionError: On every rank, if one's call is malformed or differs from the rest, or no backend fits.
         """
         call = Call(q, k, v, mask, sinks, alibi_slopes, return_lse, self.spec.dropout if self.training else 0.0)
         results, self.selection = ShardedCall(self._scheme, call, leading, trailing).run(self._describe)
         return tuple(results) if return_lse else results[0]
 
     def shard(self, tensor: Tensor, dim: int = 1) -> Tensor:
-        """This rank's slice of a whole sequence, in this layer's layout."""
+        """Cut this rank's slice out of a whole sequence, in this layer's layout.
+
+        Args:
+            tensor: The whole sequence, the same on every rank.
+            dim: The axis of the sequence.
+
+        Returns:
+            The slice.
+        """
         return shard_on(self._scheme.mesh, tensor, dim, self._scheme.layout)
 
     def unshard(self, tensor: Tensor, dim: int = 1) -> Tensor:
-        """The whole sequence, on every rank."""
+        """Join the ranks' slices, in this layer's layout.
+
+        Args:
+            tensor: This rank's slice.
+            dim: The axis of the sequence.
+
+        Returns:
+            The whole sequence, on every rank.
+        """
         return unshard_on(self._scheme.mesh, tensor, dim, self._scheme.layout)
 
     def extra_repr(self) -> str:

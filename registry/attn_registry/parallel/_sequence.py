@@ -29,7 +29,7 @@ from ._ulysses import HeadSplit, to_heads, to_sequence
 # The features that each scheme keeps exact. Any other is refused.
 _RING = {"causal", "window", "noncausal_window", "gqa", "head_size_v", "nonpositive_scale", "softcap", "mask", "sinks"}
 _RING |= {"lse", "grad", "lse_grad", "deterministic"}
-_ULYSSES = _RING | {"alibi", "dropout"}
+_ULYSSES = _RING | {"alibi", "dropout", "chunk"}
 
 
 @dataclass(frozen=True)
