@@ -1,4 +1,4 @@
-"""What the registry itself costs: a call on tiny inputs, a whole command, and many backends or specs."""
+"""What the registry itself costs: a call on tiny inputs, a plan, chunks, a command, and many backends or specs."""
 
 import argparse
 import os
@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import attn_registry as ar
+from attn_registry.toolkit import Call, Kernel, Result
 
 CALLS = 200
 
@@ -41,6 +42,67 @@ def calls(device: str, rounds: int) -> None:
     print("\n| A call | Time | Against Diffusers' |\n|---|---|---|")
     for name, own in zip(rivals, seconds, strict=True):
         print(f"| {name} | {own / CALLS * 1e6:.1f} us | {own / seconds[0]:.2f}x |")
+
+
+class Idle(Kernel):
+    """Plans nothing of its own, like the kernels of fa and triton, so that the host's share is all that is timed."""
+
+    def run(self, call: Call) -> Result:
+        raise NotImplementedError("it is only planned for")
+
+
+def plans(device: str, rounds: int) -> None:
+    registry, claims = (
+        ar.Registry(),
+        ar.Capability(forms="prefill", dtypes="float32", features=["causal", "cuda_graph"]),
+    )
+    kinds = ["cpu", "cuda", "rocm", "mps"]
+    registry.register(ar.Backend(name="idle", contract=3, hardware=kinds, capabilities=[claims], build=Idle))
+    spec = ar.Spec(form="prefill", num_heads=8, head_size=64, dtype="float32", page_size=1)
+    layer = ar.Attention(spec, "idle", device, registry=registry)
+
+    def row(lengths: list[int]) -> list[float]:
+        lists = {"kv_lens": lengths, "cu_seqlens_q": list(range(257))}
+        tensors = {name: torch.tensor(each, dtype=torch.int32, device=device) for name, each in lists.items()}
+        table = torch.arange(max(lengths), dtype=torch.int32, device=device).repeat(256, 1)
+        bounds = {"max_q_len": 1, "max_kv_len": max(lengths)}
+        graph = layer.graph_plan(256, max(lengths), 256)
+        rivals = [
+            partial(layer.plan, **lists, page_table=[list(range(length)) for length in lengths]),
+            partial(layer.plan, **tensors, page_table=table),
+            partial(layer.plan, **tensors, page_table=table, **bounds),
+            partial(layer.plan, **lists, page_table=table, **bounds),
+            partial(graph.update, **tensors, page_table=graph.indices.page_table, **bounds),
+            partial(graph.update, **tensors, page_table=table, **bounds),
+        ]
+        # One at a time: a large copy just before would leave the others a cold cache.
+        return [medians([each], 3 * rounds, device)[0] for each in rivals]
+
+    print("\n| 256 requests | Host plan, lists | Tensors | Device plan | Host lengths | Device update | With a copy |")
+    print("|---" * 7 + "|")
+    steps = {
+        "of 16 tokens": [16] * 256,
+        "of 4,000": [4000] * 256,
+        "one of 130,000, the rest of 20": [130_000] + [20] * 255,
+    }
+    for name, lengths in steps.items():
+        print(f"| {name} | {' | '.join(f'{each * 1e3:.2f} ms' for each in row(lengths))} |")
+
+
+def chunks(device: str, rounds: int) -> None:
+    print("\n| 16,384 causal tokens in chunks of 512 | Time | Against 32 sequences of 512 |\n|---|---|---|")
+    dtype = torch.float32 if device == "cpu" else torch.float16
+    for name, grad in (("forward", False), ("forward and backward", True)):
+        whole = [torch.randn(1, 16_384, 8, 64, device=device, dtype=dtype, requires_grad=grad) for _ in range(3)]
+        batch = [each.detach().view(32, 512, 8, 64).requires_grad_(grad) for each in whole]
+
+        def attend(inputs: list[torch.Tensor], chunk: int | None) -> torch.Tensor:
+            out = ar.attention(*inputs, causal=True, chunk=chunk, backend="torch_sdpa")
+            return torch.autograd.grad(out, inputs, out)[0] if out.requires_grad else out
+
+        torch.testing.assert_close(attend(whole, 512).flatten(), attend(batch, None).flatten())
+        ours, theirs = medians([partial(attend, whole, 512), partial(attend, batch, None)], rounds, device)
+        print(f"| {name} | {ours * 1e3:.0f} ms | {ours / theirs:.2f}x |")
 
 
 def commands(rounds: int) -> None:
@@ -97,6 +159,8 @@ def main() -> None:
     options = parser.parse_args()
     print(machine(options.device))
     calls(options.device, options.rounds)
+    plans(options.device, options.rounds)
+    chunks(options.device, options.rounds)
     commands(options.rounds)
     growth()
 

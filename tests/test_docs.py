@@ -1,6 +1,7 @@
 """The examples, and every Python and console block of the docs, run and print what they show."""
 
 import dataclasses
+import inspect
 import re
 import runpy
 import shlex
@@ -12,7 +13,7 @@ import attn_registry as ar
 from attn_registry import toolkit
 from sandbox import ROOT, run
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -69,6 +70,38 @@ def test_the_contracts_reference_has_every_field(name):
     text = (ROOT / "docs/contract.md").read_text()
     fields = dataclasses.fields(getattr(ar, name, None) or getattr(toolkit, name))
     assert [field.name for field in fields if not re.search(rf"`[^`]*\b{field.name}\b[^`]*`", text)] == []
+
+
+API = runpy.run_path(ROOT / "docs/api_reference.py")
+
+
+def test_the_api_reference_is_current():
+    assert API["page"]() == (ROOT / "docs/api.md").read_text(), "Run: make docs"
+
+
+def undocumented(name, value):
+    """What the docstring of a function or class leaves out."""
+    text = API["docstring"](value)
+    if not text or text.startswith(f"{name}("):
+        yield f"{name}: a docstring"
+    if isinstance(value, type):
+        text += "".join(API["docstring"](base) for base in value.__bases__)
+        for own, member in API["members"](value).items():
+            yield from undocumented(f"{name}.{own}", member)
+    if not callable(value) or name in API["NO_CONSTRUCTOR"]:
+        return
+    parameters = API["parameters"](value)
+    yield from (f"{name}: {each.name}" for each in parameters if not re.search(rf"(?m)^    \**{each.name}: ", text))
+    if inspect.isfunction(value):
+        if parameters and value.__annotations__["return"] not in (None, "None") and "Returns:" not in text:
+            yield f"{name}: Returns"
+        if re.search(r"(?m)^ +raise ", inspect.getsource(value)) and "Raises:" not in text:
+            yield f"{name}: Raises"
+
+
+def test_every_public_function_and_class_documents_its_arguments_result_and_errors():
+    named = [(name, value) for _, name, value in API["public_objects"]() if name not in API["VALUES"]]
+    assert [gap for each in named for gap in undocumented(*each)] == []
 
 
 def test_the_chart_has_the_performance_pages_figures():

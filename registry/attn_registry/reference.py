@@ -28,6 +28,24 @@ def attention(
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    """Dense attention by its definition.
+
+    Args:
+        q: (B, Lq, H, D) queries.
+        k: (B, Lk, Hkv, D) keys.
+        v: (B, Lk, Hkv, Dv) values.
+        mask: As in `attn_registry.attention`, like all that follow.
+        causal: A query sees no key after its position.
+        scale: The factor for `q . k`.
+        window: How many keys a query sees to its (left, right).
+        chunk: A query sees only its own run of this many positions.
+        softcap: The bound on the scores.
+        sinks: (H,) sink logits.
+        alibi_slopes: (H,) ALiBi slopes.
+
+    Returns:
+        `(out, lse)` of (B, Lq, H, Dv) and (B, Lq, H), in float64 on the CPU. Both are differentiable.
+    """
     q, k, v = _exact(q), _exact(k), _exact(v)
     batch, q_len, heads, head_size = q.shape
     kv_head = torch.arange(heads) // (heads // k.shape[2])
@@ -74,6 +92,20 @@ def varlen_attention(
     delimiters: Tensor | Sequence[Sequence[int]] | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
+    """Packed attention, one sequence at a time.
+
+    Args:
+        q: (T, H, D) queries.
+        k: (Tk, Hkv, D) keys.
+        v: (Tk, Hkv, Dv) values.
+        cu_seqlens_q: (B + 1,) offsets of the queries.
+        cu_seqlens_k: (B + 1,) offsets of the keys.
+        delimiters: For multi-item scoring, each sequence's positions of the tokens that start an item.
+        **options: Those of `attention`.
+
+    Returns:
+        `(out, lse)` of (T, H, Dv) and (T, H), in float64 on the CPU.
+    """
     results = []
     for at, (queries, keys) in enumerate(zip(_spans(cu_seqlens_q), _spans(cu_seqlens_k), strict=True)):
         if delimiters is not None:
@@ -97,6 +129,24 @@ def paged_attention(
     causal: bool | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
+    """Paged attention, by gathering each request's keys.
+
+    Args:
+        q: (T, H, D) queries.
+        k_cache: (pages, page_size, Hkv, D) keys.
+        v_cache: (pages, page_size, Hkv, Dv) values.
+        page_table: (B, max_pages) page ids.
+        kv_lens: (B,) keys of each request.
+        cu_seqlens_q: (B + 1,) offsets of the queries. Without it, each request has one.
+        k_scale: A stored key times this is the real one.
+        v_scale: The same for the values.
+        delimiters: As in `varlen_attention`.
+        causal: By default, True.
+        **options: The others of `attention`.
+
+    Returns:
+        `(out, lse)` of (T, H, Dv) and (T, H), in float64 on the CPU.
+    """
     size = k_cache.shape[1]
     lengths = [int(length) for length in kv_lens]
     pages = [int(page_table[row][token // size]) for row, length in enumerate(lengths) for token in range(length)]

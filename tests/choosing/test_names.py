@@ -96,6 +96,15 @@ def test_any_text_parses_to_a_fixed_point_or_gets_our_error(text):
     assert ar.parse_component_map(parsed, registry=FLEET) == parsed
 
 
+def test_the_enum_outlives_every_cache():
+    made = imaginary.registry()
+    before = made.enum
+    for key in range(5000):
+        made._catalog().memo.put((key,), key)
+    made._forget_choices()
+    assert made.enum is before
+
+
 def test_the_enum_follows_the_registry_and_compares_by_value():
     before = ar.AttentionBackendEnum
     assert before is ar.AttentionBackendEnum

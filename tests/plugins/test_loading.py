@@ -123,3 +123,12 @@ def test_a_plugin_is_rejected_for_a_feature_that_its_contract_lacks():
         ar.select(spec(form="prefill", needs="multi_item"), "old", platform="cpu", registry=made)
     assert codes(caught.value, "old") == ["contract"]
     assert ar.select(spec(), platform="cpu", registry=made).backend == "old"
+
+
+def test_an_optional_hook_of_a_later_release_is_accepted(install):
+    later = "@ar.hookimpl(optionalhook={})\ndef attention_kernels_of_the_future(anything):\n    pass\n"
+    install("careful", declaring("backend('careful')") + later.format(True))
+    install("careless", declaring("backend('careless')") + later.format(False))
+    made = ar.Registry()
+    assert names(made) & {"careful", "careless"} == {"careful"}
+    assert [each.plugin for each in made.plugin_errors if "unknown hook" in each.message] == ["careless"]

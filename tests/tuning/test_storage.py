@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import attn_registry as ar
 from attn_registry._data.measurements import Measurement
+from attn_registry._select.stored import _read
 from imaginary import fleet
 from runs import CARD, SPEC, run, text
 
@@ -174,3 +175,21 @@ def test_a_kill_in_mid_write_leaves_the_old_file_and_no_lock(tmp_path):
     assert stored(path) == [WINS]
     assert writer(path, "next").wait() == 0
     assert len(stored(path)) == 31
+
+
+@pytest.mark.parametrize("later", [{"chunk": 64}, {"needs": ["device_plan"]}])
+def test_a_run_with_a_later_field_is_harmless_to_the_first_release(later, tmp_path):
+    first = json.loads(Path(__file__).with_name("measurements_v1.json").read_text())["measurements"][0]
+    newer = Measurement.from_dict(WINS | {"spec": SPEC.replace(**later).to_dict()})
+    ar.Tuning(CARD, (Measurement.from_dict(WINS), newer), None).save(tmp_path / "runs.json")
+    plain, extended = stored(tmp_path / "runs.json")
+    assert (plain.keys(), plain["spec"].keys()) == (first.keys(), first["spec"].keys())
+    assert (extended["spec"], extended["device"] == plain["device"]) == (plain["spec"], False)
+    assert [each for _, each in _read(tmp_path / "runs.json")][1] == newer
+
+
+def test_a_run_from_a_later_release_is_kept_and_spoils_no_other(tmp_path):
+    unknown = run(fa3=1, triton=2) | {"device": "none", "later": {"device": WINS["device"], "spec": {"warp": 9}}}
+    (path := tmp_path / "runs.json").write_text(text(unknown))
+    tuning(WINS).save(path)
+    assert (pin(measurements=path), stored(path)[0]) == ("triton", unknown)

@@ -33,24 +33,41 @@ CACHE_ORDERS = ("nhd", "hnd", "stacked_nhd", "stacked_hnd")
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """What a backend's `limits`, `rank` and `build` are given."""
+    """What a backend's `limits`, `rank` and `build` are given.
+
+    Attributes:
+        spec: The layer.
+        platform: The device and its software.
+        variant: The name of the variant in question, or None for a backend without any.
+        options: The backend's own options, checked, and with defaults filled in.
+    """
 
     spec: Spec
     platform: Platform
     variant: str | None = None
-    #: The backend's own options, checked, and with defaults filled in.
     options: Mapping[str, Any] = field(default_factory=FrozenMap)
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """One kind of device that a backend runs on. `None` accepts anything."""
+    """One kind of device that a backend runs on. A field of None accepts anything.
+
+    Attributes:
+        kind: "cpu", "cuda", "rocm" or "mps".
+        sm: The exact SM numbers, as a range or a list: a higher number is no proof of support.
+        archs: AMD architectures, such as "gfx942".
+        cuda: A range, such as ">=12.8", for the CUDA version that torch is built with.
+        driver_cuda: A range for the newest CUDA version that the driver supports.
+        cudnn: A range for cuDNN's version.
+        rocm: A range for ROCm's version.
+
+    Raises:
+        AttentionError: A field is malformed.
+    """
 
     kind: str
-    #: The exact SM numbers, as a range or a list: a higher number is no proof of support.
     sm: Collection[int] | None = None
     archs: Collection[str] | None = None
-    #: Version ranges, such as ">=12.8", for the fields of `Platform` with these names.
     cuda: str | None = None
     driver_cuda: str | None = None
     cudnn: str | None = None
@@ -69,17 +86,25 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Package:
-    """A distribution that a backend needs."""
+    """A distribution that a backend needs.
+
+    Attributes:
+        distribution: Its name, as pip knows it.
+        checked: The version that the backend was checked with. Named platforms count it as installed.
+        versions: The range that will do, such as ">=2.7,<3". Empty accepts any.
+        module: What `list` imports, in a child process, to tell broken from working.
+        install: The install command, if it is not plain pip; or a function that fits one to the platform.
+        also_named: Other distributions that are the same package, such as a build for another vendor. Any one will do.
+
+    Raises:
+        AttentionError: A field is malformed.
+    """
 
     distribution: str
-    #: The version that the backend was checked with. Named platforms count it as installed.
     checked: str
     versions: str = ""
-    #: What `list` imports, in a child process, to tell broken from working.
     module: str | None = None
-    #: The install command, if it is not plain pip; or a function that fits one to the platform.
     install: str | Callable[[Platform], str] | None = None
-    #: Other distributions that are the same package, such as a build for another vendor. Any one will do.
     also_named: Collection[str] = ()
 
     def __post_init__(self) -> None:
@@ -94,12 +119,18 @@ class Fact:
     """Something else about the machine that a backend depends on: a compiler, a switch, a download.
 
     Reading it through `platform.facts[name]` keeps selection pure, and lets snapshots carry it.
+
+    Attributes:
+        name: Its key in `platform.facts`.
+        read: Reads this machine. It must be quick, and must not import torch, start CUDA or use the network.
+        assumed: The value on named platforms.
+
+    Raises:
+        PluginError: A field has the wrong type.
     """
 
     name: str
-    #: Reads this machine. It must be quick, and must not import torch, start CUDA or use the network.
     read: Callable[[], str | None]
-    #: The value on named platforms.
     assumed: str | None = None
 
     def __post_init__(self) -> None:
@@ -109,14 +140,23 @@ class Fact:
 
 @dataclass(frozen=True)
 class Option:
-    """An entry of `backend_options`, or of a plan's `metadata`."""
+    """An entry of `backend_options`, or of a plan's `metadata`.
+
+    Attributes:
+        name: Its key.
+        convert: Checks and converts the user's value, raising ValueError or TypeError if it is wrong.
+        default: The value when the user gives none.
+        required: The user must give one.
+        example: A valid value for a required one. `verify` and `warmup` use it.
+
+    Raises:
+        PluginError: A field has the wrong type.
+    """
 
     name: str
-    #: Checks and converts the user's value, raising ValueError or TypeError if it is wrong.
     convert: Callable[[Any], Any] | None = None
     default: Any = None
     required: bool = False
-    #: A valid value for a required one. `verify` and `warmup` use it.
     example: Any = None
 
     def __post_init__(self) -> None:
@@ -126,7 +166,15 @@ class Option:
 
 @dataclass(frozen=True)
 class Rank:
-    """A rank and the reason for it. The highest rank wins; the portable fallback has 10."""
+    """A rank and the reason for it.
+
+    Attributes:
+        value: The highest wins. The portable fallback has 10.
+        why: A few words, which `explain` prints.
+
+    Raises:
+        PluginError: The value is no whole number.
+    """
 
     value: int
     why: str = ""
@@ -138,27 +186,39 @@ class Rank:
 
 @dataclass(frozen=True, kw_only=True)
 class Capability:
-    """A set of specs that a backend serves. For sizes, give a range or a list; `None` accepts any."""
+    """A set of specs that a backend serves. For sizes, give a range or a list; None accepts any.
+
+    Attributes:
+        forms: Among "dense", "varlen", "prefill" and "decode".
+        dtypes: The query dtypes.
+        features: What it implements beyond plain attention, such as "causal", "gqa" or "window".
+        head_sizes: For K and for V.
+        hardware: Narrows the backend's hardware, for this capability alone.
+        page_sizes: The page sizes that it reads.
+        preferred_page_size: The one that `cache_layout` tries first.
+        kv_dtypes: The fp8 cache types that it reads, besides a cache in the query's dtype.
+        rounds_query: With an fp8 cache, the kernel rounds the query to fp8 too.
+        cache_orders: The cache orders that it reads, best first. Empty accepts any strided view.
+        needs_zeroed: It loads unused cache slots, so NaN in them would reach the output.
+        max_cache_elements: The most elements that its offsets can address in a K or V cache.
+        needs_host_lengths: Its kernel reads a batch's `q_lens`, `kv_lens` or `host`. Before contract 3, any may.
+
+    Raises:
+        AttentionError: A field is malformed, or names something unknown.
+    """
 
     forms: Collection[str]
     dtypes: Collection[str]
     features: Collection[str] = ()
     head_sizes: Collection[int] | None = None
-    #: Narrows the backend's hardware, for this capability alone.
     hardware: Collection[Hardware | str] = ()
     page_sizes: Collection[int] | None = None
     preferred_page_size: int | None = None
-    #: The fp8 cache types that it reads, besides a cache in the query's dtype.
     kv_dtypes: Collection[str] = ()
-    #: With an fp8 cache, the kernel rounds the query to fp8 too.
     rounds_query: bool = False
-    #: The cache orders that it reads, best first. Empty: any strided view.
     cache_orders: Collection[str] = ()
-    #: NaN in unused cache slots would reach the output.
     needs_zeroed: bool = False
-    #: The most elements that its offsets can address in a K or V cache.
     max_cache_elements: int | None = None
-    #: Its kernel reads a batch's `q_lens`, `kv_lens` or `host`. Before contract 3, every kernel may.
     needs_host_lengths: bool = False
 
     def __post_init__(self) -> None:
@@ -187,8 +247,26 @@ class Capability:
 class Variant:
     """A generation inside a backend.
 
-    It must meet the backend's hardware, packages and limits as well as its own. It takes the backend's
-    capabilities, rank and constructor where it gives none.
+    It must meet the backend's hardware, packages and limits as well as its own. It takes the backend's capabilities,
+    rank and constructor where it gives none.
+
+    Attributes:
+        name: A letter, then letters, digits and underscores.
+        aliases: Other names for it.
+        hardware: The devices that it runs on, as `Hardware` values or kinds. Any one will do.
+        packages: The distributions that it needs.
+        facts: What else it must know about the machine.
+        requires: From a platform to the rejections that hold for every spec. Codes that start with "missing" or
+            "broken" set that status.
+        deny: Known upstream faults.
+        capabilities: The specs that it serves. The first that fits applies.
+        limits: From a `Setup` to the rejections, notes and call limits that data cannot say. It must be pure.
+        rank: A number, a `Rank`, or a function of the `Setup`. With None, it runs only when asked for by name.
+        build: From a `Setup` to a `Kernel`; or that function's path, as "module:name". Kernel packages are imported
+            here and no earlier.
+
+    Raises:
+        PluginError: A field is malformed.
     """
 
     name: str
@@ -196,17 +274,11 @@ class Variant:
     hardware: Collection[Hardware | str] = ()
     packages: Collection[Package] = ()
     facts: Collection[Fact] = ()
-    #: Rejections that hold for every spec. Codes that start with "missing" or "broken" set that status.
     requires: Callable[[Platform], Iterable[Rejection]] | None = None
-    #: Known upstream faults.
     deny: Collection[Deny] = ()
-    #: The first one that fits the spec applies.
     capabilities: Collection[Capability] = ()
-    #: The limits that data cannot say. Called once a capability covers the form; must be pure.
     limits: Callable[[Setup], Iterable[Rejection | Note | CallLimit]] | None = None
-    #: With no rank, or a function that returns None, it runs only when asked for by name.
     rank: int | Rank | Callable[[Setup], int | Rank | None] | None = None
-    #: The constructor, or its path as "module:name". Kernel packages are imported here and no earlier.
     build: str | Callable[[Setup], Kernel] | None = None
 
     def __post_init__(self) -> None:
@@ -237,20 +309,29 @@ class Variant:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Backend(Variant):
-    """A backend's declaration. It has the fields of a `Variant`, and these."""
+    """A backend's declaration. It has the fields of a `Variant`, and these.
+
+    Attributes:
+        summary: One line for `list`.
+        contract: The version of the contract that it is written for. Write the number, not the constant.
+        variants: Its generations, if they have limits of their own.
+        approximate: Its results differ from exact attention by more than rounding, so it is never chosen unasked.
+        sparse: It skips keys by position: approximate, and of no use in cross-attention.
+        tolerance: How far an approximate backend may be from the reference. Without it, `verify` skips numbers.
+        options: What it takes through `backend_options`.
+        metadata: The per-step facts that it takes through `plan(metadata=...)`.
+
+    Raises:
+        PluginError: A field is malformed or missing, or the contract is newer than this release's.
+    """
 
     summary: str = ""
-    #: The version of the contract that it is written for. Write the number, not the constant.
     contract: int = 1
     variants: Collection[Variant] = ()
-    #: Its results differ from exact attention by more than rounding, so it is never chosen unasked.
     approximate: bool = False
-    #: It skips keys by position: approximate, and of no use in cross-attention.
     sparse: bool = False
-    #: How far an approximate backend may be from the reference. Without it, `verify` checks all but numbers.
     tolerance: float | None = None
     options: Collection[Option] = ()
-    #: The per-step facts that it takes through `plan(metadata=...)`.
     metadata: Collection[Option] = ()
 
     def _normalise(self) -> None:

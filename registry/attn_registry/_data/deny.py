@@ -18,17 +18,23 @@ from .versions import check_range, within
 
 @dataclass(frozen=True)
 class Deny:
-    """Rules a backend out wherever all of its conditions hold. A list of values means any one of them.
+    """A rule that excludes a backend wherever all of its conditions hold. A list of values means any one of them.
 
     Versions and numbers take ranges, as in ">=0.6,<0.6.8"; a bare one means exactly that.
+
+    Attributes:
+        reason: What users see in the rejection.
+        packages: From a distribution to versions.
+        platform: Conditions on kind, sm, arch, device_name (a part of it), torch, cuda, rocm, cudnn and driver_cuda.
+        spec: Conditions on form, dtype, kv_dtype, causal, the spec's sizes, and features (all of which it must have).
+
+    Raises:
+        AttentionError: The reason is empty, or a condition is malformed.
     """
 
     reason: str
-    #: Distribution to versions.
     packages: Mapping[str, Any] = field(default_factory=FrozenMap, kw_only=True)
-    #: Keys: kind, sm, arch, device_name (a part of it), torch, cuda, rocm, cudnn and driver_cuda.
     platform: Mapping[str, Any] = field(default_factory=FrozenMap, kw_only=True)
-    #: Keys: form, dtype, kv_dtype, causal, the spec's sizes, and features (all of which must be asked for).
     spec: Mapping[str, Any] = field(default_factory=FrozenMap, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -43,7 +49,15 @@ class Deny:
         )
 
     def matches(self, platform: Platform, spec: Spec | None) -> list[str] | None:
-        """What was found for each condition, if all hold. Without a spec, a rule about specs does not hold."""
+        """Test the rule.
+
+        Args:
+            platform: The device and its software.
+            spec: The layer. With None, a rule about specs does not hold.
+
+        Returns:
+            What was found for each condition, in words, if all hold; otherwise None.
+        """
         checks = list(self._checks(platform, spec))
         return [f"{name} {found}" for name, found, _ in checks] if all(holds for *_, holds in checks) else None
 

@@ -31,7 +31,16 @@ _LEAST_LEAD = 1.05
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
-    """The sequences in a step, and the queries and keys in each. None is not stated."""
+    """The usual size of a layer's step. A field of None is not stated.
+
+    Attributes:
+        batch: The number of sequences.
+        q_len: The queries of each.
+        kv_len: The keys of each.
+
+    Raises:
+        AttentionError: A size is no whole number of at least 1.
+    """
 
     batch: int | None = None
     q_len: int | None = None
@@ -41,6 +50,7 @@ class Sizes:
         set_fields(self, **{name: whole(name, value) for name, value in self.to_dict().items()})
 
     def to_dict(self) -> dict[str, int]:
+        """The sizes that are stated, by name."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def __str__(self) -> str:

@@ -20,38 +20,52 @@ _SHARED_KIB |= {100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 
 @dataclass(frozen=True, kw_only=True)
 class Platform:
-    """One device plus its software. `None` means unknown, or not applicable to this kind."""
+    """One device and the software installed for it. A field of None is unknown, or does not apply to this kind.
+
+    Attributes:
+        name: Such as "h100", "cuda:0", or a snapshot's path and device.
+        kind: "cpu", "cuda", "rocm" or "mps".
+        source: "named", "detected" or "snapshot". On a named platform, a package or fact that is not stated counts as
+            the backend's declaration says.
+        device_name: As the driver gives it.
+        index: The device's number, as torch counts.
+        sm: NVIDIA's compute capability, as in 90 or 121.
+        arch: AMD's architecture, as in "gfx942".
+        memory_bytes: The device's memory.
+        shared_memory_bytes: The most shared memory that one block can use.
+        torch: torch's version.
+        cuda: The CUDA version that torch is built with.
+        rocm: The ROCm version that torch is built with.
+        cudnn: The cuDNN version that torch is built with.
+        driver_cuda: The newest CUDA version that the driver supports.
+        packages: From a distribution to its version, or to None where it is absent.
+        facts: The values of the `Fact`s that backends declare.
+        broken: From a module to the error that importing it gave.
+        backends: The backends registered on a snapshot's machine.
+        remarks: What detection noticed, such as a GPU that this torch build cannot use.
+
+    Raises:
+        AttentionError: The kind or the source is unknown.
+    """
 
     name: str
     kind: str
-    #: On a "named" platform, a package or fact that is not stated counts as the backend's declaration says.
     source: str = "named"
     device_name: str = ""
-    #: The device's number, as torch counts.
     index: int = 0
-    #: NVIDIA's compute capability, as in 90 or 121.
     sm: int | None = None
-    #: AMD's architecture, as in "gfx942".
     arch: str | None = None
     memory_bytes: int | None = None
-    #: The most shared memory that one block can use.
     shared_memory_bytes: int | None = None
     torch: str | None = None
-    #: The CUDA, ROCm and cuDNN versions that torch is built with.
     cuda: str | None = None
     rocm: str | None = None
     cudnn: str | None = None
-    #: The newest CUDA version that the driver supports.
     driver_cuda: str | None = None
-    #: Distribution to version, or to None where it is absent.
     packages: Mapping[str, str | None] = field(default_factory=FrozenMap)
-    #: The values of the `Fact`s that backends declare.
     facts: Mapping[str, str | None] = field(default_factory=FrozenMap)
-    #: Module to the error that importing it gave.
     broken: Mapping[str, str] = field(default_factory=FrozenMap)
-    #: The backends registered on a snapshot's machine.
     backends: tuple[str, ...] | None = None
-    #: What detection noticed, such as a GPU that this torch build cannot use.
     remarks: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -75,22 +89,45 @@ class Platform:
 
     @property
     def hardware(self) -> str:
-        """'cuda SM90', 'rocm gfx942' or 'cpu'."""
+        """The kind and generation, as in 'cuda SM90', 'rocm gfx942' or 'cpu'."""
         generation = self.arch if self.sm is None else f"SM{self.sm}"
         return f"{self.kind} {generation}" if generation else self.kind
 
     def version(self, distribution: str) -> str | None:
-        """The installed version of a package that some backend requires."""
+        """Look up a package that some backend requires.
+
+        Args:
+            distribution: Its name, in any spelling that pip accepts.
+
+        Returns:
+            The installed version, or None.
+        """
         name = _distribution(distribution)
         return self.packages.get(name, self.torch if name == "torch" else None)
 
     def filled(self, packages: Mapping[str, str | None], facts: Mapping[str, str | None]) -> Platform:
-        """A copy that also has these packages and facts. What it already states stays."""
+        """Add packages and facts. What the platform already states stays.
+
+        Args:
+            packages: From a distribution to its version.
+            facts: From a fact's name to its value.
+
+        Returns:
+            A new platform.
+        """
         if self.torch is not None:
             packages = {**packages, "torch": self.torch}
         return self.replace(packages={**packages, **self.packages}, facts={**facts, **self.facts})
 
     def replace(self, **changes: Any) -> Platform:
+        """Change some fields. A new `sm` brings its own shared memory, unless that is given too.
+
+        Args:
+            **changes: New values, by field.
+
+        Returns:
+            A new platform.
+        """
         if changes.get("sm", self.sm) != self.sm:
             changes.setdefault("shared_memory_bytes", None)
         return dataclasses.replace(self, **changes)

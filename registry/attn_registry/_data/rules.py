@@ -14,24 +14,36 @@ from .values import whole
 
 @dataclass(frozen=True, kw_only=True)
 class Phase:
-    """What a rule is given: one phase of a server, as if its backend served it."""
+    """What a rule is given: one phase of a server, as if its backend served it.
 
-    #: "prefill" or "decode".
+    Attributes:
+        name: "prefill" or "decode".
+        platform: The device and its software.
+        variant: The backend's variant in question, if it has any.
+        specs: One for each kind of layer, with the page size open.
+        encoder_decoder: The model has cross-attention.
+        settings: Every checked flag by its name with underscores, with defaults filled in.
+        variables: The skip-softmax variables that are set.
+    """
+
     name: str
     platform: Platform
     variant: str | None
-    #: One for each kind of layer, with the page size open.
     specs: tuple[Spec, ...]
     encoder_decoder: bool
-    #: Every checked flag by its name with underscores, with defaults filled in.
     settings: Mapping[str, Any]
-    #: The skip-softmax variables that are set.
     variables: Mapping[str, float]
 
 
 @dataclass(frozen=True)
 class Refuse:
-    """The backend cannot serve this phase. By default, the flag that chose it is to blame."""
+    """The backend cannot serve this phase.
+
+    Attributes:
+        message: Why.
+        flag: The flag to blame; by default, the one that chose the backend.
+        hint: What to do about it.
+    """
 
     message: str
     flag: str | None = None
@@ -40,14 +52,26 @@ class Refuse:
 
 @dataclass(frozen=True)
 class GiveWay:
-    """If the backend was asked for and cannot serve, the server takes another and does not fail."""
+    """If the backend was asked for and cannot serve, the server takes another and does not fail.
+
+    Attributes:
+        why: The reason that the change is reported with.
+    """
 
     why: str
 
 
 @dataclass(frozen=True)
 class Pages:
-    """The server keeps these page sizes, and replaces any other by `default`."""
+    """The server keeps some page sizes, and replaces any other.
+
+    Attributes:
+        sizes: Those that it keeps.
+        default: What replaces the others.
+
+    Raises:
+        PluginError: The default is not among the sizes.
+    """
 
     sizes: Collection[int]
     default: int
@@ -60,7 +84,12 @@ class Pages:
 
 @dataclass(frozen=True)
 class GraphOff:
-    """The phase's CUDA graph is off unless a flag turns it on; if `forced`, even then."""
+    """The phase's CUDA graph is off unless a flag turns it on.
+
+    Attributes:
+        why: The reason that the change is reported with.
+        forced: It is off even then.
+    """
 
     why: str
     forced: bool = False
@@ -68,14 +97,23 @@ class GraphOff:
 
 @dataclass(frozen=True)
 class Serves:
-    """The backend serves a flag that rules out all others: "--enable-mis"."""
+    """The backend serves a flag that rules out all others.
+
+    Attributes:
+        flag: So far, only "--enable-mis".
+    """
 
     flag: str
 
 
 @dataclass(frozen=True)
 class Claims:
-    """The backend acts on an environment variable, whose value becomes this option of its own."""
+    """The backend acts on an environment variable.
+
+    Attributes:
+        variable: Its name.
+        option: The backend's own option that gets its value.
+    """
 
     variable: str
     option: str
@@ -83,7 +121,11 @@ class Claims:
 
 @dataclass(frozen=True)
 class ServerName:
-    """What the server calls the backend, if not by its name. None if the server does not have it."""
+    """What the server calls the backend, if not by its name.
+
+    Attributes:
+        name: The server's spelling, or None if the server does not have it.
+    """
 
     name: str | None
 
@@ -93,11 +135,18 @@ Effect: TypeAlias = Refuse | GiveWay | Pages | GraphOff | Serves | Claims | Serv
 
 @dataclass(frozen=True)
 class Rule:
-    """`apply` must depend on its argument alone. A rule about a backend that is not installed is idle."""
+    """A rule about one backend in a server. It is idle if that backend is not installed.
 
-    #: A backend, which covers all its variants, or one variant.
+    Attributes:
+        backend: A backend, which covers all its variants, or one variant.
+        name: The `code` of its errors.
+        apply: From a `Phase` to the rule's effects. It must depend on its argument alone.
+
+    Raises:
+        PluginError: A field has the wrong type.
+    """
+
     backend: str
-    #: The `code` of its errors.
     name: str
     apply: Callable[[Phase], Iterable[Effect]]
 

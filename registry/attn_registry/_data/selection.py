@@ -14,25 +14,35 @@ NO_BACKEND = "No compatible attention backend is available"
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Verdict:
-    """What is known about a walk over the candidates, whether or not one was chosen."""
+    """The selector's findings, whether or not a backend was chosen.
+
+    Attributes:
+        spec: The layer.
+        platforms: Where it is to run. There are several where one choice must hold on several devices.
+        component: The part of the model that the layer is in.
+        role: "self" or "cross".
+        source: The setting that won, such as "argument", "use[vae]" or "automatic".
+        reason: Why the choice fell as it did.
+        notes: Caveats about the chosen backend.
+        rejected: All rejections of every other backend by name, and of the chosen backend's other variants by theirs.
+    """
 
     spec: Spec
-    #: Several, where one choice must hold on several devices.
     platforms: tuple[Platform, ...]
     component: str | None
     role: str
-    #: The setting that won.
     source: str
     reason: str
     notes: tuple[Note, ...]
-    #: Every other backend by name, and the chosen backend's other variants by theirs.
     rejected: Mapping[str, tuple[Rejection, ...]]
 
     @property
     def platform(self) -> Platform:
+        """The first of `platforms`."""
         return self.platforms[0]
 
     def to_dict(self) -> dict[str, Any]:
+        """The JSON of `attn-registry explain`."""
         return {
             "platform": platform_name(self.platforms),
             "component": self.component,
@@ -65,7 +75,12 @@ class Verdict:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Selection(Verdict):
-    """The chosen backend, why it was chosen, and all rejections of every other candidate."""
+    """The chosen backend, why it was chosen, and all rejections of every other candidate.
+
+    Attributes:
+        backend: Its name.
+        variant: The name of its chosen variant, if it has any.
+    """
 
     backend: str
     variant: str | None
@@ -76,6 +91,7 @@ class Selection(Verdict):
         return self.variant or self.backend
 
     def to_dict(self) -> dict[str, Any]:
+        """The JSON of `attn-registry explain`."""
         return super().to_dict() | {"backend": self.backend, "variant": self.variant, "pin": self.pin}
 
     def _headline(self) -> str:
@@ -86,7 +102,11 @@ class Selection(Verdict):
 
 
 class NoBackendError(AttentionError):
-    """No candidate can serve a spec. The message lists each with all its reasons."""
+    """No candidate can serve a spec. The message lists each with all its reasons.
+
+    Args:
+        verdict: The selector's findings, which are kept under this name.
+    """
 
     def __init__(self, verdict: Verdict) -> None:
         super().__init__(str(verdict))
@@ -94,6 +114,7 @@ class NoBackendError(AttentionError):
 
     @property
     def rejected(self) -> Mapping[str, tuple[Rejection, ...]]:
+        """All rejections of every backend, by its name."""
         return self.verdict.rejected
 
     def to_dict(self) -> dict[str, Any]:

@@ -39,8 +39,19 @@ def check_deployment(
 ) -> Deployment:
     """Validate and resolve a server's launch flags. Wrong flags are errors in the result, not exceptions.
 
-    `flags` is a list or a line of words, a mapping, or an argparse namespace. `env` defaults to this process's.
-    With `strict`, overriding a value that the user wrote is an error.
+    Args:
+        flags: A list or a line of words, a mapping, or an argparse namespace.
+        platform: A name such as "h100", a device such as "cuda:1", a snapshot's path, or a `Platform`. By default,
+            this machine.
+        strict: Overriding a value that the user wrote is an error.
+        env: The server's environment variables; by default, this process's.
+        registry: A private registry to use in place of the one in force.
+
+    Returns:
+        The verdict, with the resolved settings.
+
+    Raises:
+        AttentionError: `flags` has another type, or the platform is unknown or has different devices.
     """
     platforms = resolve_platforms(platform)
     if len(platforms) > 1:

@@ -115,6 +115,9 @@ def add_cli_args(parser: argparse.ArgumentParser) -> None:
 
     The parser checks no value and fills in no default, so that the check can report every error at once, and
     can tell what the user wrote.
+
+    Args:
+        parser: A runner's own.
     """
     group = parser.add_argument_group("attention")
     for flag in FLAGS:

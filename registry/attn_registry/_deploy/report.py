@@ -1,4 +1,4 @@
-"""The result of a check, and the findings that the rules write it in."""
+"""The result of a check, and the findings that the rules add to."""
 
 import copy
 from dataclasses import asdict, dataclass, field
@@ -9,6 +9,15 @@ from .._data.errors import AttentionError
 
 @dataclass(frozen=True)
 class Problem:
+    """An error or a warning about a server's flags.
+
+    Attributes:
+        code: A stable word for programs.
+        flag: The flag or variable to blame.
+        message: What is wrong.
+        hint: What to do about it.
+    """
+
     code: str
     flag: str
     message: str
@@ -20,6 +29,15 @@ class Problem:
 
 @dataclass(frozen=True)
 class Change:
+    """A value that the server would replace.
+
+    Attributes:
+        flag: Whose it is.
+        old: As the user gave it, or None.
+        new: As the server would run.
+        reason: Why.
+    """
+
     flag: str
     old: Any
     new: Any
@@ -31,27 +49,43 @@ class Change:
 
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
-    """What `check_deployment` found for one platform."""
+    """What `check_deployment` found for one platform.
+
+    Attributes:
+        platform: Its name.
+        errors: Why the server cannot run with these flags.
+        warnings: What is doubtful.
+        changes: The values that the server would replace.
+        not_checked: The flags that have nothing to do with attention, as far as we know.
+        assumed: What could not be known, and was taken for granted.
+        resolved: The backends and every checked setting, as the server would run.
+        launch_args: The flags to give the server, in its own spelling. Empty unless `ok`.
+    """
 
     platform: str
     errors: list[Problem]
     warnings: list[Problem]
     changes: list[Change]
-    #: The flags that are not ours.
     not_checked: list[str]
     assumed: list[str]
     resolved: dict[str, Any]
-    #: The flags to give the server, in its own spelling. Empty unless `ok`.
     launch_args: list[str]
 
     @property
     def ok(self) -> bool:
+        """Whether there is no error."""
         return not self.errors
 
     def to_dict(self) -> dict[str, Any]:
+        """Its entry in the JSON of `attn-registry check`."""
         return {"platform": self.platform, "ok": self.ok} | asdict(self)
 
     def raise_for_errors(self) -> None:
+        """Turn the errors into an exception.
+
+        Raises:
+            AttentionError: There is at least one. The message lists them all.
+        """
         if self.errors:
             lines = "".join(f"\n  {error}" for error in self.errors)
             raise AttentionError(f"The attention settings cannot run on {self.platform}:{lines}")

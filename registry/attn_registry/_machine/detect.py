@@ -15,7 +15,11 @@ _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HIP_VISIBLE_DEVICES
 
 
 def detect_platforms() -> tuple[Platform, ...]:
-    """The visible accelerators as torch numbers them, and last the CPU. CUDA is not started."""
+    """Describe this machine's devices, without starting CUDA.
+
+    Returns:
+        The visible accelerators as torch numbers them, and last the CPU.
+    """
     torch = sys.modules.get("torch")
     started = hasattr(torch, "cuda") and sys.modules["torch"].cuda.is_initialized()
     # Workers often set their visible devices after import, so the answer is kept per setting.

@@ -23,7 +23,18 @@ PlatformLike: TypeAlias = "Platform | str | torch.device | os.PathLike[str] | Se
 
 
 def load_platform(platform: PlatformLike = None) -> Platform:
-    """The one platform that a name, a device such as "cuda:1", or a snapshot file stands for."""
+    """Get one platform.
+
+    Args:
+        platform: A name such as "h100", a device such as "cuda:1", a snapshot's path, or a `Platform`. By default,
+            this machine.
+
+    Returns:
+        The platform. A whole machine stands for its accelerator, or else for its CPU.
+
+    Raises:
+        AttentionError: It is unknown or cannot be read, or the machine has different accelerators.
+    """
     found = resolve_platforms(platform)
     if len(found) > 1:
         raise AttentionError(

@@ -29,7 +29,24 @@ def model_specs(
     needs: str | Iterable[str] = (),
     tp_size: int = 1,
 ) -> list[Spec]:
-    """A spec for each kind of layer in a folder, a config.json or a hub model. Only the config is read."""
+    """Read a model's kinds of attention layer off its config. No weights are loaded, and no model code runs.
+
+    Args:
+        model: A folder, a config.json, or a name on the Hugging Face hub.
+        form: The form that its layers run in. Under a paged form, an encoder or a vision tower stays dense.
+        dtype: By default the config's, or bfloat16.
+        page_size: As in `Spec`.
+        kv_dtype: As in `Spec`.
+        dropout: As in `Spec`.
+        needs: Added to those that the config shows.
+        tp_size: The number of ranks that share the heads.
+
+    Returns:
+        A spec for each kind of layer, on one rank.
+
+    Raises:
+        AttentionError: The config cannot be had or read, or has layers that no spec describes.
+    """
     found = read_model(load_config(os.fspath(model)))
     if found.unmodelled:
         raise AttentionError(

@@ -45,13 +45,20 @@ class Plugin:
 
 @dataclass(frozen=True)
 class PluginFailure:
-    """An installed plugin that was left out, and why."""
+    """An installed plugin that was left out.
+
+    Attributes:
+        plugin: The name of its entry point.
+        distribution: The package that it came from.
+        message: Why it was left out.
+    """
 
     plugin: str
     distribution: str | None
     message: str
 
     def to_dict(self) -> dict[str, str | None]:
+        """The three fields, as JSON values."""
         return asdict(self)
 
     def __str__(self) -> str:
@@ -79,7 +86,9 @@ def _call_hooks(source: object) -> tuple[tuple[Backend, ...], tuple[Rule, ...]]:
     except pluggy.PluginValidationError as error:
         raise PluginError(str(error)) from error
     for hook in sorted(vars(manager.hook).keys() - known):
-        raise PluginError(f"It implements the unknown hook '{hook}'.{did_you_mean(hook, known)}")
+        # An optional hook is one of a later release, which the plugin can do without.
+        if not all(each.optionalhook for each in getattr(manager.hook, hook).get_hookimpls()):
+            raise PluginError(f"It implements the unknown hook '{hook}'.{did_you_mean(hook, known)}")
 
     backends, rules = manager.hook.attention_backends(), manager.hook.deployment_rules()
     if not backends and not rules:

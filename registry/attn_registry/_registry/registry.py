@@ -13,7 +13,11 @@ from .plugins import Installed, Plugin, PluginFailure, clash_message, load_insta
 
 
 class Registry:
-    """A set of backends with caches of its own. With `installed=False` it starts empty."""
+    """A set of backends, with caches that it shares with no other.
+
+    Args:
+        installed: Start with the installed plugins, which load on first use. With False it starts empty.
+    """
 
     def __init__(self, *, installed: bool = True) -> None:
         self._lock = threading.Lock()
@@ -21,9 +25,17 @@ class Registry:
         self._loading = threading.local()
         self._plugins: list[Plugin] = []
         self._current: Catalog | None = None
+        self._enum: type[StrEnum] | None = None
 
     def register(self, plugin: object) -> None:
-        """Add a `Backend`, or those of a module or object that implements the hook. It is all or nothing."""
+        """Add a backend, or a plugin's backends and rules.
+
+        Args:
+            plugin: A `Backend`, or a module or object that implements the hooks.
+
+        Raises:
+            PluginError: It is malformed, or claims a name that is taken. Nothing is added then.
+        """
         name = getattr(plugin, "name" if isinstance(plugin, Backend) else "__name__", type(plugin).__name__)
         try:
             new = read_plugin(plugin, name)
@@ -35,16 +47,23 @@ class Registry:
                 for taken in sorted(set(new.names).intersection(other.names)):
                     raise PluginError(clash_message(taken, [other, new]))
             self._plugins.append(new)
-            self._current = None
+            self._current = self._enum = None
 
     def unregister(self, name: str) -> None:
-        """Remove a backend. Layers that are bound to it keep it."""
+        """Remove a backend. Layers that are bound to it keep it.
+
+        Args:
+            name: Any of its names.
+
+        Raises:
+            UnknownBackendError: No backend has that name.
+        """
         gone = self._catalog().target(name).backend
         with self._lock:
             self._plugins = [
                 kept for plugin in self._plugins if (kept := plugin.without([gone])).backends or kept.rules
             ]
-            self._current = None
+            self._current = self._enum = None
 
     @property
     def backends(self) -> tuple[Backend, ...]:
@@ -58,9 +77,12 @@ class Registry:
 
     @property
     def enum(self) -> type[StrEnum]:
-        """A StrEnum of the registered names."""
-        catalog = self._catalog()
-        built: type[StrEnum] = catalog.memo.fetch(("enum",), lambda: _build_enum(catalog))
+        """A StrEnum of the registered names. It stays the same class until a backend is added or removed."""
+        while (built := self._enum) is None:
+            catalog = self._catalog()
+            with self._lock:
+                if self._enum is None and self._current is catalog:
+                    self._enum = _build_enum(catalog)
         return built
 
     def _catalog(self) -> Catalog:
@@ -107,12 +129,26 @@ default_registry = Registry()
 
 
 def register_backend(plugin: object) -> None:
-    """Add a `Backend`, or a plugin's backends, to the default registry of this process."""
+    """Add a backend, or a plugin's backends and rules, to the default registry of this process.
+
+    Args:
+        plugin: A `Backend`, or a module or object that implements the hooks.
+
+    Raises:
+        PluginError: It is malformed, or claims a name that is taken. Nothing is added then.
+    """
     default_registry.register(plugin)
 
 
 def unregister_backend(name: str) -> None:
-    """Remove a backend from the default registry of this process."""
+    """Remove a backend from the default registry of this process. Layers that are bound to it keep it.
+
+    Args:
+        name: Any of its names.
+
+    Raises:
+        UnknownBackendError: No backend has that name.
+    """
     default_registry.unregister(name)
 
 

@@ -11,7 +11,18 @@ from .binding.shapes import require_tensor
 
 
 def merge_attention(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> tuple[Tensor, Tensor]:
-    """The `(out, lse)` over all keys, from those over disjoint sets of them. Pass sinks to one part only."""
+    """Join attention results over disjoint sets of keys. Pass sinks to one of the parts only.
+
+    Args:
+        outs: The parts' outputs, each of (..., H, Dv): a list, or one tensor with the parts on its first axis.
+        lses: Their LSEs, each of (..., H), in natural log.
+
+    Returns:
+        `(out, lse)` over all the keys. It is differentiable.
+
+    Raises:
+        AttentionError: The parts differ in number, shape, dtype or device.
+    """
     out, lse = _stacked("outs", outs), _stacked("lses", lses)
     if out.shape[:-1] != lse.shape or out.device != lse.device:
         raise AttentionError(

@@ -18,11 +18,19 @@ from .binding.construct import construct
 
 @dataclass(frozen=True)
 class ChosenBackend:
+    """What `get_attn_backend` returns.
+
+    Attributes:
+        name: The backend's.
+        selection: The whole choice, with its reasons.
+    """
+
     name: str
     selection: Selection
     _member: StrEnum
 
     def get_enum(self) -> StrEnum:
+        """The backend's member of `AttentionBackendEnum`."""
         return self._member
 
 
@@ -34,7 +42,21 @@ def get_attn_backend(
     *,
     registry: Registry | None = None,
 ) -> ChosenBackend:
-    """The backend for a plain dense layer on this machine. Its constructor has been seen to work."""
+    """Choose and construct the backend for a plain dense layer on this machine, with SGLang's arguments.
+
+    Args:
+        head_size: The size of a head.
+        dtype: The layer's.
+        supported_attention_backends: The only backends that the layer can use. Empty allows all.
+        selected_attention_backend: The user's request.
+        registry: A private registry to use in place of the one in force.
+
+    Returns:
+        The backend, whose constructor has been seen to work.
+
+    Raises:
+        NoBackendError: No backend that the request accepts can serve such a layer.
+    """
     registry = registry_in_force(registry)
     catalog = registry._catalog()
     # As in SGLang, an empty set allows everything.

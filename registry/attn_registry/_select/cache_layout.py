@@ -35,26 +35,46 @@ class Layer(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class CacheLayout:
-    """How to allocate one layer's K and V caches."""
+    """How to allocate one layer's K and V caches.
+
+    Attributes:
+        page_size: The tokens in a page.
+        num_kv_heads: The number of KV heads.
+        head_size: K's.
+        head_size_v: V's.
+        dtype: The name of the cache's type.
+        order: How the caches lie in memory: "nhd", "hnd", "stacked_nhd" or "stacked_hnd". Their shape stays.
+        needs_zeroed: A backend reads unused slots, so they must hold finite values.
+        max_pages: The most pages that the backends can address, or None.
+    """
 
     page_size: int
     num_kv_heads: int
     head_size: int
     head_size_v: int
     dtype: str
-    #: How the caches lie in memory. Their shape is always (pages, page_size, KV heads, head size).
     order: str
-    #: A backend reads unused slots, so they must hold finite values.
     needs_zeroed: bool
     max_pages: int | None
 
     @property
     def bytes_per_page(self) -> int:
-        """For K and V together."""
+        """The bytes of one page, for K and V together."""
         return self.page_size * self.num_kv_heads * (self.head_size + self.head_size_v) * DTYPE_BYTES[self.dtype]
 
     def allocate(self, num_pages: int, device: torch.device | str | int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The K and V caches."""
+        """Allocate the caches, with zeros if `needs_zeroed`.
+
+        Args:
+            num_pages: How many pages.
+            device: Where.
+
+        Returns:
+            `(k_cache, v_cache)`: strided views, each of (num_pages, page_size, num_kv_heads, its head size).
+
+        Raises:
+            AttentionError: `num_pages` is past `max_pages`.
+        """
         num_pages = whole("num_pages", num_pages)
         if self.max_pages is not None and num_pages > self.max_pages:
             raise AttentionError(
@@ -84,7 +104,22 @@ def cache_layout(
     *,
     registry: Registry | None = None,
 ) -> CacheLayout:
-    """One cache that suits these paged specs or `Attention` modules, or an error that says why none does."""
+    """Find one paged cache that several layers can all read.
+
+    Args:
+        specs: Paged specs, or `Attention` modules.
+        backend: The request for the specs. Modules have their own.
+        platform: A name such as "h100", a device such as "cuda:1", a snapshot's path, or a `Platform`. By default,
+            this machine.
+        registry: A private registry to use in place of the one in force.
+
+    Returns:
+        The layout.
+
+    Raises:
+        NoBackendError: No backend can serve one of them.
+        AttentionError: Their shapes differ, or no page size or memory order suits all their backends.
+    """
     items = list(specs) if isinstance(specs, Iterable) else [specs]
     if not items:
         raise AttentionError("specs is empty. Pass the specs or Attention modules that share the cache.")

@@ -25,8 +25,18 @@ STATUSES = ("available", "broken", "missing", "unsupported")
 
 @dataclass(frozen=True, kw_only=True)
 class BackendStatus:
+    """Whether one backend can run on a platform.
+
+    Attributes:
+        name: The backend's.
+        status: "available", "missing", "broken" or "unsupported". With variants, it is the best of theirs.
+        reasons: Why it is not available.
+        summary: Its declaration's one line.
+        aliases: Its other names.
+        variants: The status of each.
+    """
+
     name: str
-    #: "available", "missing", "broken" or "unsupported".
     status: str
     reasons: tuple[Rejection, ...] = ()
     summary: str = ""
@@ -34,6 +44,7 @@ class BackendStatus:
     variants: tuple["BackendStatus", ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
+        """Its entry in the JSON of `attn-registry list`."""
         return {
             "name": self.name,
             "status": self.status,
@@ -45,9 +56,18 @@ class BackendStatus:
 
 
 def list_backends(platform: PlatformLike = None, *, registry: Registry | None = None) -> list[BackendStatus]:
-    """Every backend with its status and reasons, best first.
+    """List every backend with its status. For this machine, the kernel imports are tried in a child process, once.
 
-    For this machine, the kernel imports are tried in a child process, once.
+    Args:
+        platform: A name such as "h100", a device such as "cuda:1", a snapshot's path, or a `Platform`. By default,
+            this machine.
+        registry: A private registry to use in place of the one in force.
+
+    Returns:
+        The statuses, best first.
+
+    Raises:
+        AttentionError: The platform is unknown, or the config file is wrong.
     """
     catalog = registry_in_force(registry)._catalog()
     deny = deny_rules(catalog)
@@ -64,7 +84,19 @@ def list_backends(platform: PlatformLike = None, *, registry: Registry | None = 
 
 
 def available_backends(platform: PlatformLike = None, *, registry: Registry | None = None) -> list[str]:
-    """The names of the backends that are usable on a platform, best first."""
+    """Name the backends that are usable on a platform.
+
+    Args:
+        platform: A name such as "h100", a device such as "cuda:1", a snapshot's path, or a `Platform`. By default,
+            this machine.
+        registry: A private registry to use in place of the one in force.
+
+    Returns:
+        Their names, best first.
+
+    Raises:
+        AttentionError: The platform is unknown, or the config file is wrong.
+    """
     return [each.name for each in list_backends(platform, registry=registry) if each.status == "available"]
 
 

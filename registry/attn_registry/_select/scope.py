@@ -64,9 +64,20 @@ def use(
 ) -> Iterator[None]:
     """Set the user's requests for the layers built, and the one-off calls made, in this thread or task.
 
-    `backend` is the global request. `components` maps 'component' or 'component.role' to a request.
-    `verify` has each backend pass one small call against the reference before it is chosen.
-    `typical` says which measurements apply. `measurements` is their file, or False to ignore them.
+    Args:
+        backend: The global request: a name, or a chain such as "triton/auto".
+        components: A request for each "component" or "component.role". One that reaches no layer gets a warning.
+        backend_options: Options by backend name, which that backend checks.
+        registry: A private registry to put in force.
+        verify: Choose a backend only once one small call through it has matched the reference.
+        typical: The layers' usual sizes, which say which measurements apply.
+        measurements: Their file, or False to ignore them.
+
+    Returns:
+        A context manager, which also works as a decorator.
+
+    Raises:
+        AttentionError: On entry, if a setting is invalid or names an unknown backend.
     """
     registry = registry_in_force(registry)
     settings = Settings.parse(
@@ -82,7 +93,16 @@ def use(
 def component(name: str, allowed: Iterable[str] | None = None, default: RequestLike = None) -> Iterator[None]:
     """Name the part of a model that is built or called inside.
 
-    `allowed` is the model's hard constraint. `default` is its suggestion.
+    Args:
+        name: Such as "text_encoder".
+        allowed: The only backends that this part can use. It holds against every request.
+        default: The model's suggestion, which any request of the user's beats.
+
+    Returns:
+        A context manager, which also works as a decorator.
+
+    Raises:
+        AttentionError: On entry, if an argument is invalid or names an unknown backend.
     """
     outer = current_scope()
     catalog = outer.registry._catalog()

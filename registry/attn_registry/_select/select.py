@@ -34,9 +34,27 @@ def select(
     *,
     typical: SizesLike = None,
 ) -> Selection:
-    """The best backend for `spec`, going by declarations, metadata and measurements.
+    """Choose the best backend for a layer, from declarations, package metadata and measurements. No kernel is run.
 
-    Raises `NoBackendError`. With several platforms, or a machine's different GPUs, the choice holds on all.
+    Args:
+        spec: What the layer needs.
+        backend: This layer's own request: a name, or a chain such as "triton/auto". It beats every other setting.
+        component: The part of the model that it is in; by default, that of the `component` block around the call.
+        role: "self" or "cross".
+        allowed: The only backends that the model can use.
+        default: The model's suggestion, which any request of the user's beats.
+        platform: A name such as "h100", a device such as "cuda:1", a snapshot's path, or a `Platform`. By default,
+            this machine. With a list, or a machine's different GPUs, the choice holds on all.
+        backend_options: Options by backend name, which that backend checks.
+        registry: A private registry to use in place of the one in force.
+        typical: The layer's usual sizes, which say which measurements apply.
+
+    Returns:
+        The choice, with its reason and every other backend's rejections.
+
+    Raises:
+        NoBackendError: No backend that the request accepts can serve the spec.
+        AttentionError: An argument is invalid, or names an unknown backend or platform.
     """
     catalog = registry_in_force(registry)._catalog()
     request = capture_request(catalog, backend, component, role, allowed, default, backend_options, typical=typical)
@@ -44,12 +62,34 @@ def select(
 
 
 def normalize_backend_name(name: str, *, registry: Registry | None = None) -> str:
-    """The registered name behind any spelling, alias or variant name."""
+    """Find the registered name behind any spelling.
+
+    Args:
+        name: A name, alias or variant name, in any letter case.
+        registry: A private registry to use in place of the one in force.
+
+    Returns:
+        The backend's own name.
+
+    Raises:
+        UnknownBackendError: No backend has that name.
+    """
     return registry_in_force(registry)._catalog().target(name).backend
 
 
 def parse_component_map(components: ComponentsLike, *, registry: Registry | None = None) -> dict[str, str]:
-    """A dict, JSON text or 'a=x,b.cross=y/auto' as a flat dict. Variants and chains are kept."""
+    """Check and flatten the requests for a model's components.
+
+    Args:
+        components: A dict, JSON text, or text as in "vae=torch_sdpa,transformer.cross=triton/auto".
+        registry: A private registry to use in place of the one in force.
+
+    Returns:
+        A request for each "component" or "component.role". Variants and chains are kept.
+
+    Raises:
+        AttentionError: An entry is malformed, or names an unknown backend.
+    """
     chains = parse_components(registry_in_force(registry)._catalog(), components)
     return {key: chain_text(chain) for key, chain in chains.items()}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import warnings
@@ -13,8 +14,9 @@ from typing import Any, NamedTuple, TypeAlias
 from .._data.errors import AttentionError, AttentionWarning
 from .._data.files import identity, read_text, write_atomically
 from .._data.measurements import Measurement, device_key, work_of
+from .._data.options import NEEDS, SPEC_OPTIONS
 from .._data.platform import Platform
-from .._data.spec import Spec
+from .._data.spec import FIRST_RELEASE, Spec
 from .._data.text import describe_error, fold
 
 FORMAT = "attn-registry-measurements"
@@ -101,7 +103,7 @@ def add(path: Path, new: Sequence[Measurement], overwrite: bool = False) -> None
                     raise
                 old = []
             kept = [raw for raw, each in old if not any(_repeats(run, each) for run in new)]
-            write_atomically(path, _text(path, [*kept, *(each.to_dict() for each in new)]))
+            write_atomically(path, _text(path, [*kept, *map(_as_stored, new)]))
     except Timeout:
         raise AttentionError(f"Another process has held {path} for {_LOCK_SECONDS} s. Stop it.") from None
     except OSError as error:
@@ -118,6 +120,29 @@ def _repeats(new: Measurement, old: Measurement) -> bool:
         any(each[:2] == other[:2] and (each[2] == other[2] or None in (each[2], other[2])) for other in candidates(new))
         for each in candidates(old)
     )
+
+
+def _as_stored(run: Measurement) -> dict[str, Any]:
+    """The first release calls a whole file damaged for one field or need that it does not know.
+
+    So such a run is written as one for a device that no machine has, with its real device and spec beside that.
+    """
+    entry = run.to_dict()
+    spec = run.spec.replace(
+        **{each.name: each.off for each in SPEC_OPTIONS if each.since > FIRST_RELEASE},
+        needs=[need for need in run.spec.needs if NEEDS[need].since <= FIRST_RELEASE],
+    )
+    if spec == run.spec:
+        return entry
+    later = {key: entry[key] for key in ("device", "spec")}
+    return entry | {"device": f"{run.device}; see 'later'", "spec": spec.to_dict(), "later": later}
+
+
+def _from_stored(entry: Any) -> Measurement:
+    """A run with a field from a release after this one stays in the file, and applies to nothing."""
+    with contextlib.suppress(AttentionError, LookupError, TypeError):
+        return Measurement.from_dict(entry | entry["later"])
+    return Measurement.from_dict(entry)
 
 
 def _text(path: Path, entries: Sequence[Any]) -> str:
@@ -149,7 +174,7 @@ def _read(path: Path) -> list[tuple[Any, Measurement]]:
         )
     runs: list[tuple[Any, Measurement]] = []
     try:
-        runs.extend((each, Measurement.from_dict(each)) for each in content["measurements"])
+        runs.extend((each, _from_stored(each)) for each in content["measurements"])
     except (AttentionError, ArithmeticError, LookupError, TypeError, ValueError) as error:
         cause = str(error) if isinstance(error, AttentionError) else describe_error(error)
         raise AttentionError(

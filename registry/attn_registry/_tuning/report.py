@@ -21,28 +21,51 @@ HEADERS = ("Batch", "Queries", "Keys", "Backend", "Time", "Ratio", "Noise", "Fir
 
 @dataclass(frozen=True, repr=False)
 class Tuning:
+    """What one call of `tune` found. `str()` gives a table for each spec.
+
+    Attributes:
+        platform: The device that was measured.
+        measurements: One run for each spec and size, each with `spec`, `sizes` and a timing for each candidate.
+        path: Where they were stored, if anywhere.
+    """
+
     platform: Platform
     measurements: tuple[Measurement, ...]
-    #: Where they were stored, if anywhere.
     path: Path | None
 
     @property
     def ok(self) -> bool:
-        """In every run, some candidate was right and could be timed."""
+        """Whether in every run some candidate was right and could be timed."""
         return all(any(each.status == "ok" for each in run.timings) for run in self.measurements)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Add them to another file."""
+        """Add the measurements to another file.
+
+        Args:
+            path: The file, which need not exist.
+            overwrite: Replace it if it is damaged, or from a newer release.
+
+        Raises:
+            AttentionError: It cannot be read or written.
+        """
         stored.add(Path(path).expanduser(), self.measurements, overwrite)
 
     def plot(self, path: str | os.PathLike[str]) -> None:
-        """Draw time against length. The name's ending gives the format, as in .png or .svg."""
+        """Draw time against length.
+
+        Args:
+            path: The picture's file. Its ending gives the format: .png, .svg or .pdf.
+
+        Raises:
+            AttentionError: matplotlib is missing, or the file cannot be written.
+        """
         try:
             draw(self._by_spec(), str(self.platform), Path(path).expanduser())
         except OSError as error:
             raise AttentionError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
 
     def to_dict(self) -> dict[str, Any]:
+        """The JSON of `attn-registry tune`."""
         return {
             "platform": self.platform.name,
             "ok": self.ok,

@@ -57,11 +57,29 @@ def tune(
     progress: Callable[[str, int, int], None] | None = None,
     clock: Clock | None = None,
 ) -> Tuning:
-    """Check and time the candidates for some specs, or for a model's config, and store the results.
+    """Check and time the candidates for some layers on this machine, and store the results for the selector.
 
-    `backend` names the candidates; by default they are all that could be chosen unasked. Each step of theirs
-    has `timeout` seconds. `measurements` is the file, or False to store nothing. `progress` is told what is
-    running, the runs done and their number. `clock` gives seconds, and is called in the measuring process.
+    Args:
+        specs: A spec, several, or a model as for `model_specs`.
+        batch_sizes: The numbers of sequences to measure at. The default depends on the form and the device.
+        lengths: Each is a number of keys, with as many queries (one in decode), or a pair (queries, keys).
+        backend: The candidates; by default, all that could be chosen unasked.
+        device: One that is here; by default, the first.
+        rounds: The turns that each candidate gets, at least 3.
+        timeout: The seconds for one candidate's start or turn.
+        measurements: The file, or False to store nothing. By default, the one in force.
+        overwrite: Replace that file if it is damaged, or from a newer release.
+        backend_options: Options by backend name, which that backend checks.
+        registry: A private registry to use in place of the one in force.
+        progress: Called with what is running, the runs done, and their number.
+        clock: Gives seconds in place of the real clock. It is called in the measuring process.
+
+    Returns:
+        The measurements. A candidate's crash, hang or wrong result is one of them, not an exception.
+
+    Raises:
+        NoBackendError: No candidate can serve one of the specs.
+        AttentionError: An argument is invalid.
     """
     registry = registry_in_force(registry)
     catalog, rounds = registry._catalog(), whole("rounds", rounds, least=3)

@@ -39,10 +39,22 @@ def verify(
     registry: Registry | None = None,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Report:
-    """Run the kit on some backends, a variant, or a declaration that is not registered; by default, on all.
+    """Run the conformance kit. Each backend runs in a process of its own, so a crash or a hang is only a finding.
 
-    Each runs in a process of its own, on the first device that it supports, with `timeout` seconds for each
-    case. `progress` is told the name, the cases done and their number.
+    Args:
+        backend: Names of backends or variants, or a declaration that is not registered. By default, all.
+        device: One that is here; by default, the first that each backend supports.
+        deep: Also long sequences, more sizes, and options in every dtype.
+        timeout: The seconds for each case.
+        backend_options: Options by backend name. Required ones default to their examples.
+        registry: A private registry to use in place of the one in force.
+        progress: Called with a backend's name, the cases done, and their number.
+
+    Returns:
+        The report. Failures are in it, and are not raised.
+
+    Raises:
+        AttentionError: An argument is invalid, or names an unknown backend or device.
     """
     if finite("timeout", timeout) <= 0:
         raise AttentionError(f"timeout must be above 0 seconds, not {timeout}.")
@@ -87,7 +99,18 @@ def assert_conforms(
     timeout: float = 300,
     backend_options: OptionsLike = None,
 ) -> None:
-    """For a plugin's own tests. It also fails if nothing could run, so skip it where the hardware is absent."""
+    """Run the conformance kit as one of a plugin's own tests.
+
+    Args:
+        backend: A name, or a declaration that is not registered.
+        device: One that is here; by default, the first that each backend supports.
+        deep: Also long sequences, more sizes, and options in every dtype.
+        timeout: The seconds for each case.
+        backend_options: Options by backend name. Required ones default to their examples.
+
+    Raises:
+        AssertionError: A case failed, or nothing could run. So skip the test where the hardware is absent.
+    """
     __tracebackhide__ = True
     report = verify(backend, device=device, deep=deep, timeout=timeout, backend_options=backend_options)
     if not report.ok:
