@@ -1,6 +1,7 @@
 """Builds one backend's `Batch`, with its index tensors on the device."""
 
 import dataclasses
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -96,15 +97,15 @@ def _host_lengths(sequences: HostSequences, device: torch.device) -> tuple[dict[
     size = sequences.size
     # Each row starts on a 16-byte boundary, as vendor kernels expect.
     values = np.zeros((3, (size + 4) // 4 * 4), np.int32)
-    values[2, :size] = sequences.kv_lens
-    values[0, 1 : size + 1] = np.cumsum(np.fromiter(sequences.q_lens, np.int32, size))
-    values[1, 1 : size + 1] = np.cumsum(values[2, :size])
-
-    def views(rows: Tensor) -> dict[str, Tensor]:
-        return {"cu_seqlens_q": rows[0, : size + 1], "cu_seqlens_k": rows[1, : size + 1], "kv_lens": rows[2, :size]}
-
-    host = views(rows := torch.from_numpy(values))
-    return host, host if device.type == "cpu" else views(sent_to(device, rows))
+    values[0, 1 : size + 1], values[2, :size] = array("i", sequences.q_lens), array("i", sequences.kv_lens)
+    values[1, 1 : size + 1] = values[2, :size]
+    values[:2].cumsum(1, out=values[:2])
+    places = {"cu_seqlens_q": (0, slice(size + 1)), "cu_seqlens_k": (1, slice(size + 1)), "kv_lens": (2, slice(size))}
+    host = {name: torch.from_numpy(values[place]) for name, place in places.items()}
+    if device.type == "cpu":
+        return host, host
+    rows = sent_to(device, torch.from_numpy(values))
+    return host, {name: rows[place] for name, place in places.items()}
 
 
 def _device_lengths(sequences: DeviceSequences, device: torch.device) -> dict[str, Tensor]:

@@ -6,7 +6,6 @@ import dataclasses
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import torch
@@ -15,6 +14,7 @@ from torch.nn.functional import pad
 
 from .._data.errors import AttentionError
 from .._data.findings import Extent
+from .._data.locks import cached_property
 from .._data.options import PLAN_OPTIONS
 from .._data.spec import Spec, require_need
 from .._data.text import listed
@@ -106,7 +106,7 @@ class DeviceSequences:
 
     def read(self, spec: Spec, options: Mapping[str, Any] | None = None) -> HostSequences:
         """With the lengths on the host, and the table still where it lies."""
-        sequences = dataclasses.replace(_read_lengths(spec, self.lengths, options or {}), table=self.table)
+        sequences = _read_lengths(spec, self.lengths, options or {}, self.table)
         return _within_bounds(sequences, self.max_q_len, self.max_kv_len)
 
     def padded(self, size: int, q_len: int) -> DeviceSequences:
@@ -155,7 +155,7 @@ def read_sequences(
     table = indices.pop("page_table", None)
     lengths = _length_tensors(indices)
     size = _sequence_count(lengths)
-    sequences = DeviceSequences(lengths, None, size, *bounds)
+    sequences = DeviceSequences(lengths, table if isinstance(table, Tensor) else None, size, *bounds)
 
     ragged = table is not None and not isinstance(table, Tensor)
     if (ragged or options) and not sequences.on_cpu:
@@ -165,7 +165,6 @@ def read_sequences(
         return _within_bounds(read_on_host(spec, **arguments), *bounds)
     if table is not None:
         check_row_count(len(integers("page_table", table, 2)), size)
-        sequences = dataclasses.replace(sequences, table=table)
     in_lists = not any(isinstance(each, Tensor) for each in indices.values())
     return sequences.read(spec, options) if in_lists or options else sequences
 
@@ -211,7 +210,7 @@ def _length_tensors(indices: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def _sequence_count(lengths: Mapping[str, Tensor]) -> int:
-    counts = {name: len(values) - (name != "kv_lens") for name, values in lengths.items()}
+    counts = {name: values.shape[0] - (name != "kv_lens") for name, values in lengths.items()}
     for name in (name for name, count in counts.items() if count < 0):
         raise AttentionError(f"{name} must start with 0, but is empty. For no sequences, pass [0].")
     keys = "kv_lens" if "kv_lens" in counts else "cu_seqlens_k"
@@ -223,7 +222,9 @@ def _sequence_count(lengths: Mapping[str, Tensor]) -> int:
     return counts[keys]
 
 
-def _read_lengths(spec: Spec, lengths: Mapping[str, Tensor], options: Mapping[str, Any]) -> HostSequences:
+def _read_lengths(
+    spec: Spec, lengths: Mapping[str, Tensor], options: Mapping[str, Any], table: Tensor | None = None
+) -> HostSequences:
     found = {
         name: _key_lengths(values) if name == "kv_lens" else _differences(name, values)
         for name, values in lengths.items()
@@ -236,7 +237,7 @@ def _read_lengths(spec: Spec, lengths: Mapping[str, Tensor], options: Mapping[st
     if spec.form == "decode" and q_lens != (1,) * size:
         raise AttentionError("cu_seqlens_q must give each request one query in the decode form. Use 'prefill'.")
     checked = {each.name: each.check(options[each.name], kv_lens) for each in PLAN_OPTIONS if each.name in options}
-    return HostSequences(q_lens, kv_lens, None, {name: value for name, value in checked.items() if value is not None})
+    return HostSequences(q_lens, kv_lens, table, {name: value for name, value in checked.items() if value is not None})
 
 
 def _key_lengths(values: Tensor) -> tuple[int, ...]:

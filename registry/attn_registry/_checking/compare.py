@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import reference
+from .._data.errors import PluginError
 from .._data.options import SPEC_OPTIONS
 from .._data.spec import Spec
 from .._select.assess import Assessment
@@ -27,9 +28,10 @@ def check_against_reference(assessment: Assessment, sample: Sample, run: Callabl
     spec, tolerance = assessment.setup.spec, tolerance_of(assessment)
     before = {name: _bits(tensor) for name, tensor in sample.tensors.items()}
     expected = expected_result(spec, sample)
-    result = run()
-    if not isinstance(result, tuple) or len(result) != 2:
-        raise MismatchError(f"run() must return (out, lse or None), not {type(result).__name__}")
+    try:
+        result = run()
+    except PluginError as error:
+        raise MismatchError(str(error)) from error
     for name, tensor in sample.tensors.items():
         if not torch.equal(_bits(tensor), before[name]):
             raise MismatchError(f"the call changed its input {name}")

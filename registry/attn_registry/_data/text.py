@@ -1,9 +1,18 @@
 """Small pieces of the sentences in errors and reasons."""
 
 import difflib
+import reprlib
 from collections.abc import Collection, Iterable
 
 from .errors import AttentionError
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlevel, _BRIEF.maxstring, _BRIEF.maxother = 2, 100, 200
+
+
+def shown(value: object) -> str:
+    """A user's value for a message: its repr, cut short."""
+    return _BRIEF.repr(value)
 
 
 def fold(name: str) -> str:
@@ -23,7 +32,7 @@ def one_of(what: str, value: object, options: Collection[str]) -> str:
     if isinstance(value, str) and fold(value) in options:
         return fold(value)
     raise AttentionError(
-        f"Invalid {what} {value!r}. Choose from: {', '.join(options)}.{did_you_mean(str(value), options)}"
+        f"Invalid {what} {shown(value)}. Choose from: {', '.join(options)}.{did_you_mean(str(value), options)}"
     )
 
 

@@ -15,6 +15,7 @@ from .._data.errors import AttentionError
 from .._data.measurements import SizesLike
 from .._data.selection import Selection
 from .._data.spec import Spec, require_spec
+from .._data.text import shown
 from .._data.values import whole
 from .._machine.resolve import PlatformLike
 from .._registry.registry import Registry
@@ -28,7 +29,7 @@ from ..toolkit._dtypes import QUERY_DTYPES, TORCH_DTYPES
 from .binding.backends import BoundLayer
 from .binding.layer import shared_layer
 from .binding.startup import warm_up
-from .calling.attend import attend
+from .calling.attend import attend, attend_cached
 from .planning.graph_plan import Bounds, GraphPlan
 from .planning.plan import Plan
 
@@ -140,15 +141,22 @@ class Attention(Bindable):
             AttentionError: An argument does not fit the spec or the plan, or needs gradients that the backend lacks.
         """
         layer = self._layer
-        if plan is not None and not isinstance(plan, Plan):
-            raise AttentionError(
-                f"plan must come from attn.plan(...), not be a {type(plan).__name__}. A mask is mask=."
-            )
         dropout = layer.spec.dropout if self.training else 0.0
-        call = Call(q, k, v, mask, sinks, alibi_slopes, return_lse, dropout, k_scale, v_scale, out)
-        result = attend(layer, call, plan)
-        if not is_compiling() and (call.q.dtype is not self._dtype or q.device != self._device):
-            self._move(q.device, call.q.dtype)
+        if plan is None and out is None and not is_compiling():
+            result = attend_cached(layer, q, k, v, (mask, sinks, alibi_slopes), (return_lse, dropout, k_scale, v_scale))
+            dtype = (result[0] if return_lse else result).dtype
+        else:
+            if plan is not None and not isinstance(plan, Plan):
+                raise AttentionError(
+                    f"plan must come from attn.plan(...), not be a {type(plan).__name__}. A mask is mask=."
+                )
+            call = Call(q, k, v, mask, sinks, alibi_slopes, return_lse, dropout, k_scale, v_scale, out)
+            result = attend(layer, call, plan)
+            if is_compiling():
+                return result
+            dtype = call.q.dtype
+        if dtype is not self._dtype or q.device != self._device:
+            self._move(q.device, dtype)
         return result
 
     def plan(
@@ -306,7 +314,7 @@ def _device(device: DeviceLike) -> torch.device:
     try:
         place = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     except (RuntimeError, TypeError) as error:
-        raise AttentionError(f"device must be as in 'cpu', 'cuda:1' or 'mps', not {device!r}.") from error
+        raise AttentionError(f"device must be as in 'cpu', 'cuda:1' or 'mps', not {shown(device)}.") from error
     if place.type in ("cpu", "meta"):
         return torch.device(place.type)
     if place.index is not None:

@@ -14,7 +14,7 @@ from .._data.options import PLAN_OPTIONS
 from .._select.parsing import RequestLike
 from ..toolkit import Call
 from .binding.inferred import layers_in_force
-from .calling.attend import attend
+from .calling.attend import attend, attend_cached
 from .planning.plan import Plan
 
 P = ParamSpec("P")
@@ -79,12 +79,13 @@ def attention(
         NoBackendError: No backend that the request accepts can serve this call.
         AttentionError: An argument has the wrong shape, dtype, device or value.
     """
-    call = Call(q, k, v, mask, sinks, alibi_slopes, return_lse, dropout)
-    options = {"causal": causal, "scale": scale, "window": window, "chunk": chunk, "softcap": softcap}
+    options = ("causal", "scale", "window", "chunk", "softcap"), (causal, scale, window, chunk, softcap)
     # Only a graph needs the break that `_attend` makes, and the way through it would cost a microsecond.
     if is_dynamo_compiling():
-        return _attend(call, options, backend)
-    return attend(layers_in_force(backend), call, None, options)
+        call = Call(q, k, v, mask, sinks, alibi_slopes, return_lse, dropout)
+        return _attend(call, dict(zip(*options, strict=True)), backend)
+    tensors, scalars = (mask, sinks, alibi_slopes), (return_lse, dropout, 1.0, 1.0)
+    return attend_cached(layers_in_force(backend), q, k, v, tensors, scalars, options)
 
 
 def varlen_attention(

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from ..._data.contract import Backend
-from ..._data.errors import AttentionError
+from ..._data.errors import AttentionError, PluginError
 from ..._data.findings import Extent, Rejection
 from ..._data.selection import NO_BACKEND, Selection, for_component
 from ..._data.text import listed
 from ..._select.assess import Assessment, reassess
 from ..._select.walk import Decision
 from ...toolkit import Batch, Call, Kernel, Result
+from .shapes import result_fault
 
 _HERE = nullcontext()
 
@@ -52,11 +53,20 @@ class LoadedBackend:
         with self.on_device():
             return self.kernel.plan(batch)
 
-    def run(self, call: Call) -> Result:
+    def launch(self, call: Call) -> Result:
         if not call.q.is_cuda:
             return self.kernel.run(call)
         with self.on_device():
             return self.kernel.run(call)
+
+    def run(self, call: Call) -> Result:
+        """`launch`, with a check that the result has the structure of the contract."""
+        result = self.launch(call)
+        if fault := result_fault(result, call):
+            raise PluginError(
+                f"The kernel of {self.name} is faulty: {fault}. Choose another backend, and report this to its authors."
+            )
+        return result[0], result[1]
 
     def lacks(self, need: str) -> tuple[Rejection, ...]:
         """Why it could not also meet a need that the spec does not state."""

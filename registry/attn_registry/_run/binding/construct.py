@@ -8,7 +8,7 @@ from ..._data.findings import Rejection
 from ..._data.platform import Platform
 from ..._data.selection import Selection
 from ..._data.spec import Spec
-from ..._data.text import describe_error
+from ..._data.text import describe_error, shown
 from ..._registry.catalog import Catalog
 from ..._select.assess import Assessment
 from ..._select.request import Request
@@ -55,7 +55,7 @@ def _build(assessment: Assessment) -> LoadedBackend | _Failure:
     try:
         kernel = (resolve_name(constructor) if isinstance(constructor, str) else constructor)(assessment.setup)
         if not isinstance(kernel, Kernel):
-            raise PluginError(f"build must return an attn_registry.toolkit.Kernel, not {kernel!r}.")
+            raise PluginError(f"build must return an attn_registry.toolkit.Kernel, not {shown(kernel)}.")
     except (Exception, SystemExit) as error:
         hint = "Run 'attn-registry list' to see whether its packages are intact."
         return _Failure(error, Rejection("constructor", f"failed to start: {describe_error(error)}", hint))

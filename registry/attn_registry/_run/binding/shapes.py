@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..._data.errors import AttentionError
+from ...toolkit import Call
 from ...toolkit._dtypes import QUERY_DTYPES
 
 _DENSE, _PACKED, _CACHE = ("batch", "length"), ("tokens",), ("pages", "page size")
@@ -40,3 +41,20 @@ def require_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise AttentionError(f"{name} must be a torch.Tensor, not {type(value).__name__}.")
     return value
+
+
+def result_fault(result: object, call: Call) -> str:
+    """What is wrong with the structure of a kernel's result, or ""."""
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        return f"run() must return (out, lse or None), not {type(result).__name__}"
+    (out, lse), q = result, call.q
+    rows = q.shape[:-1]
+    if not isinstance(out, Tensor):
+        return f"the output is {type(out).__name__}, not a tensor"
+    if out.shape != (shape := (*rows, call.v.shape[-1])) or out.dtype != q.dtype:
+        return f"the output is {tuple(out.shape)} {out.dtype}, and should be {shape} {q.dtype}"
+    if call.return_lse and not isinstance(lse, Tensor):
+        return f"it declares 'lse' but returned no LSE, only {type(lse).__name__}"
+    if call.return_lse and lse.shape != rows:
+        return f"the LSE is {tuple(lse.shape)}, and should be {tuple(rows)}"
+    return ""

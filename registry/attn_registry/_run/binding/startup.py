@@ -72,4 +72,4 @@ def _small_calls(backend: LoadedBackend) -> Iterator[tuple[Sample, Callable[[], 
             sequences = read_on_host(spec, **sample.step)
             call.batch, _ = build_batch(assessment, sequences, metadata, extent.page_size, extent.num_pages)
             call.state = backend.kernel.plan(call.batch)
-        yield sample, partial(backend.kernel.run, call)
+        yield sample, partial(backend.run, call)

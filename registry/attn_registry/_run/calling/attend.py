@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._data.options import SCALAR_OPTIONS, TENSOR_OPTIONS
 from ...toolkit import Call, Result
 from ..binding.backends import LoadedBackend
 from ..binding.layer import LayerSource, SharedLayer
@@ -14,29 +15,52 @@ from .autocast import autocast_dtype, autocast_inputs, cast
 from .checks import check_call, check_out
 from .compiled import empty_result, traced
 from .dispatch import dispatch
-from .kernel_cache import cache_key, remember
+from .kernel_cache import cache_key, remember, scalars_of, tensors_of
 
 _NO_OPTIONS: Mapping[str, Any] = {}
+_NAMES = [each.name for each in (*TENSOR_OPTIONS, *SCALAR_OPTIONS)]
 
 
 def attend(source: LayerSource, call: Call, plan: Plan | None = None, options: Mapping[str, Any] = _NO_OPTIONS) -> Any:
     """The output, or `(out, lse)`. `options` are keywords of `Spec`, for a source that infers its layers."""
-    key = cache_key(call, options) if plan is None else None
-    try:
-        cached = None if key is None else source.kernels.get(key)
-    except TypeError:
-        cached = key = None  # A list is no key.
-    if cached:
-        shortcut, backend = cached
-        if shortcut:
-            return shortcut(call.q, call.k, call.v)
-        return backend.run(call) if call.return_lse else backend.run(call)[0]
+    if plan is None and call.out is None and not torch.compiler.is_compiling():
+        names, values = tuple(options), tuple(options.values())
+        return attend_cached(source, call.q, call.k, call.v, tensors_of(call), scalars_of(call), (names, values))
+    result, _ = attend_uncached(source.layer_for(call, options), call, plan)
+    return result if call.return_lse else result[0]
 
-    (out, lse), used = attend_uncached(source.layer_for(call, options), call, plan)
-    # If the checks have changed the call, as by giving a mask its axes, a later one needs them too.
-    if key is not None and used is not None and key == cache_key(call, options):
-        remember(source, key, used, call)
-    return (out, lse) if call.return_lse else out
+
+def attend_cached(
+    source: LayerSource,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensors: tuple[Tensor | None, ...],
+    scalars: tuple[Any, ...],
+    options: tuple[tuple[str, ...], tuple[Any, ...]] = ((), ()),
+) -> Any:
+    """`attend` without a plan or a buffer. It takes tuples, as a `Call` and a dict would add a tenth to a small call.
+
+    `tensors` and `scalars` are the call's options in the order of their table, and `options` is (names, values).
+    """
+    key = cache_key(q, k, v, tensors, scalars, options)
+    try:
+        shortcut, backend = source.kernels.get(key, (None, None))
+    except TypeError:
+        shortcut = backend = key = None  # A list is no key.
+    if shortcut:
+        return shortcut(q, k, v)
+
+    given: dict[str, Any] = dict(zip(_NAMES, tensors + scalars, strict=True))
+    call = Call(q, k, v, **given)
+    if backend:
+        result = backend.launch(call)
+    else:
+        result, backend = attend_uncached(source.layer_for(call, dict(zip(*options, strict=True))), call, None)
+        # If the checks have changed the call, as by giving a mask its axes, a later one needs them too.
+        if key and backend and key == cache_key(call.q, call.k, call.v, tensors_of(call), scalars_of(call), options):
+            remember(source, key, backend, call)
+    return result if call.return_lse else result[0]
 
 
 def attend_uncached(layer: SharedLayer, call: Call, plan: Plan | None) -> tuple[Result, LoadedBackend | None]:
@@ -66,7 +90,6 @@ def attend_uncached(layer: SharedLayer, call: Call, plan: Plan | None) -> tuple[
         out = cast(out, autocast)
     if buffer is not None and out is not buffer:
         out = buffer.copy_(out)
-    assert lse is not None or not call.return_lse, "the backend declares 'lse' but returned none"
     return (out, lse), backend
 
 

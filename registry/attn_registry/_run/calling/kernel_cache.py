@@ -3,7 +3,7 @@
 Every check of such a call reads only what its key holds, so a key that has passed once would pass again.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from operator import attrgetter
 from typing import Any
 
@@ -20,30 +20,33 @@ from ..binding.layer import LayerSource
 # While decoding, each step has new lengths and all its layers share them. Old entries are of no use then.
 MOST_ENTRIES = 256
 
-_tensors = attrgetter(*(each.name for each in TENSOR_OPTIONS))
-_scalars = attrgetter(*(each.name for each in SCALAR_OPTIONS))
+tensors_of = attrgetter(*(each.name for each in TENSOR_OPTIONS))
+scalars_of = attrgetter(*(each.name for each in SCALAR_OPTIONS))
 _ALL_OFF = tuple(each.off for each in SCALAR_OPTIONS)
 
 
-def cache_key(call: Call, options: Mapping[str, Any]) -> Hashable:
+def cache_key(
+    q: Tensor, k: Tensor, v: Tensor, tensors: tuple[Tensor | None, ...], scalars: Any, options: Any
+) -> Hashable:
     """None for a call that must take the full way, whatever its tensors look like."""
-    if is_compiling() or _is_any_autocast_enabled() or call.out is not None:
+    if is_compiling() or _is_any_autocast_enabled():
         return None
-    q, k, v = call.q, call.k, call.v
     try:
         if is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
             return None
-        key = (
+        kinds = None
+        for each in tensors:
+            if each is not None:
+                if is_grad_enabled() and each.requires_grad:
+                    return None
+                kinds = kinds or tuple(map(_kind, tensors))
+        return (
             q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype,
             (q.is_cpu and k.is_cpu and v.is_cpu) or (q.device, k.device, v.device),
-            _scalars(call),
+            kinds, scalars, options,
         )  # fmt: skip
-        for each in _tensors(call):
-            if each is not None:
-                return None if call.needs_grad else (key, *options, *options.values(), *map(_kind, _tensors(call)))
     except (AttributeError, RuntimeError):
         return None
-    return (key, *options, *options.values()) if options else key
 
 
 def _kind(tensor: Tensor | None) -> Hashable:
@@ -59,7 +62,9 @@ def remember(source: LayerSource, key: Hashable, backend: LoadedBackend, call: C
         return
     if len(source.kernels) >= MOST_ENTRIES:
         source.kernels.clear()
-    only_qkv = all(each is None for each in _tensors(call)) and _scalars(call) == _ALL_OFF
-    # A kernel's own function would miss the switch to its device.
-    direct = only_qkv and (q.is_cpu or torch.cuda.device_count() == 1)
-    source.kernels[key] = backend.kernel.shortcut(call) if direct else None, backend
+    shortcut = None
+    if all(each is None for each in tensors_of(call)) and scalars_of(call) == _ALL_OFF:
+        # A kernel's own function would miss the switch to its device.
+        own = backend.kernel.shortcut(call) if q.is_cpu or torch.cuda.device_count() == 1 else None
+        shortcut = own or (lambda q, k, v: backend.launch(Call(q, k, v))[0])
+    source.kernels[key] = shortcut, backend

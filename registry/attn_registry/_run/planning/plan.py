@@ -55,7 +55,8 @@ class Plan:
         # Lengths travel with the number, because a backward pass may outlive the plan. The flag says that they
         # are not enough to make it again.
         number, on_host = int.from_bytes(os.urandom(7)), isinstance(sequences, HostSequences)
-        lengths = sequences.q_lens + sequences.kv_lens if isinstance(sequences, HostSequences) else ()
+        unpaged = not layer.spec.paged
+        lengths = sequences.q_lens + sequences.kv_lens if isinstance(sequences, HostSequences) and unpaged else ()
         self._token = torch.from_numpy(np.array((number, bool(metadata) or not on_host, *lengths), np.int64))
         self._live[number] = self
 
