@@ -23,7 +23,7 @@ class Flash2(Flash):
             ("2.7.", "2.8.0", "2.8.1", "2.8.2", "2.8.3")
         )
 
-    def attend(self, call: Call, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Result:
+    def attend(self, call: Call, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, **options: Any) -> Result:
         batch, form = call.batch, self.spec.form
         if call.alibi_slopes is not None:
             options["alibi_slopes"] = call.alibi_slopes.float().contiguous()

@@ -21,7 +21,7 @@ class Flash3(Flash):
         # 0 lets it choose how far to split the keys.
         self._splits = int("SPLIT" in (setup.platform.facts["fa3_left_out"] or "").split())
 
-    def attend(self, call: Call, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Result:
+    def attend(self, call: Call, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, **options: Any) -> Result:
         if call.batch is not None and self.spec.paged:
             indices = call.batch.device
             options |= {"page_table": indices.page_table, "cache_seqlens": indices.kv_lens}

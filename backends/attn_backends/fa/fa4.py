@@ -26,10 +26,10 @@ class Flash4(Flash):
             )
         self._can_split = sm is not None and sm // 10 in (10, 11)
 
-    def attend(self, call: Call, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Result:
+    def attend(self, call: Call, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, **options: Any) -> Result:
         options |= {"deterministic": self.deterministic, "return_lse": call.return_lse}
-        if call.sinks is not None:
-            options["learnable_sink"] = call.sinks.float()
+        if sinks is not None:
+            options["learnable_sink"] = sinks.float()
         if call.batch is None or self.spec.form == "dense":
             return pair(upstream.flash_attn_func(q, k, v, **options))
         options |= sequences_of(call)

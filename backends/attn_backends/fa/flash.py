@@ -1,13 +1,14 @@
 """The conversions that every generation needs, around the call that differs."""
 
 from abc import abstractmethod
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attn_registry import Setup
-from attn_registry.toolkit import Call, Kernel, Result, aligned, check_cache_strides, rounded_query
+from attn_registry.toolkit import Call, Kernel, Result, aligned, check_cache_strides, first_order_only, rounded_query
 
 
 class Flash(Kernel):
@@ -21,7 +22,7 @@ class Flash(Kernel):
         # A single query sits at the last key, so nothing lies to its right.
         causal = spec.causal or spec.form == "decode"
         sides = (left, 0 if causal else right) if spec.window else (None, None)
-        self._options = {
+        self._options: dict[str, Any] = {
             "causal": causal,
             "window_size": tuple(self.unbounded if side is None else side for side in sides),
             "softcap": spec.softcap or 0.0,
@@ -29,7 +30,7 @@ class Flash(Kernel):
         self.deterministic = "deterministic" in spec.needs
 
     @abstractmethod
-    def attend(self, call: Call, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Result:
+    def attend(self, call: Call, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, **options: Any) -> Result:
         """Upstream's result, whose LSE has heads before tokens."""
 
     def run(self, call: Call) -> Result:
@@ -40,7 +41,8 @@ class Flash(Kernel):
         elif spec.head_size % 8 == 0:
             # Upstream's 16-byte loads check nothing. It pads, and so copies, the other sizes itself.
             q, k, v = aligned(q), aligned(k), aligned(v)
-        out, lse = self.attend(call, q, k, v, softmax_scale=spec.softmax_scale * call.k_scale, **self._options)
+        attend = partial(self.attend, call, softmax_scale=spec.softmax_scale * call.k_scale, **self._options)
+        out, lse = first_order_only(attend, q, k, v, call.sinks)
 
         if out.requires_grad and spec.head_size % 8 == 0:
             out.register_hook(aligned)

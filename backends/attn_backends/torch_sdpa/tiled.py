@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attn_registry.toolkit import Result
+from attn_registry.toolkit import Result, first_order_only
 
 from .explicit import attend_explicitly
 from .fused import Fused
@@ -48,8 +49,7 @@ class Schedule:
 def run_tiles(inputs: Inputs, schedule: Schedule) -> Result:
     if not inputs.needs_grad:
         return _forward(inputs, schedule)
-    result: Result = _Recomputed.apply(schedule, *inputs)  # type: ignore[no-untyped-call]
-    return result
+    return first_order_only(partial(_Recomputed.apply, schedule), *inputs)
 
 
 def _forward(inputs: Inputs, schedule: Schedule) -> Result:

@@ -1,6 +1,6 @@
 """The backend's kernels, as the host sees them: buffers, grids and autograd."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from attn_registry import Setup
-from attn_registry.toolkit import Batch, Call, Kernel, Result
+from attn_registry.toolkit import Batch, Call, Kernel, Result, first_order_only
 
 from .kernels import backward, forward
 from .kernels.problem import Static, opaque
@@ -25,8 +25,7 @@ class Tiled(Kernel):
 
     def run(self, call: Call) -> Result:
         if call.needs_grad:
-            out, lse = _Differentiable.apply(self, call, call.q, call.k, call.v, call.sinks)  # type: ignore[no-untyped-call]
-            return out, lse
+            return first_order_only(partial(_Differentiable.apply, self, call), call.q, call.k, call.v, call.sinks)
         return self.forward(call, call.return_lse)
 
     def forward(self, call: Call, with_lse: bool) -> Result:

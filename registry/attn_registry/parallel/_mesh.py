@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._data.errors import AttentionError
-from .._data.text import describe_error
+from .._data.text import describe_error, shown
 
 Linear: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -46,7 +46,7 @@ class Axis:
             raise AttentionError("torch.distributed is not running. Call init_process_group first, under torchrun.")
         group = dist.group.WORLD if group is None else group
         if not isinstance(group, dist.ProcessGroup):
-            raise AttentionError(f"A group must be a process group that this rank belongs to, not {group!r}.")
+            raise AttentionError(f"A group must be a process group that this rank belongs to, not {shown(group)}.")
         return cls(group, tuple(dist.get_process_group_ranks(group)), dist.get_rank(group))
 
     def __deepcopy__(self, memo: object) -> Axis:
@@ -153,10 +153,10 @@ def linear(function: Linear, adjoint: Linear, *tensors: Tensor) -> Sequence[Tens
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, function: Linear, adjoint: Linear, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.adjoint = adjoint
+        ctx.function, ctx.adjoint = function, adjoint
         return tuple(function(tensors))
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.adjoint(grads)
+        # The adjoint is linear too, which gives derivatives of any order.
+        return None, None, *_Linear.apply(ctx.adjoint, ctx.function, *grads)  # type: ignore[no-untyped-call]

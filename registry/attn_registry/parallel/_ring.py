@@ -5,14 +5,14 @@ Keys go straight from their holder to each rank that can see some of them, and t
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from .._data.spec import Spec
-from ..toolkit import Call, merge_stacked
+from ..toolkit import Call, first_order_only, merge_stacked
 from ._agreement import Agreement
 from ._blocks import Block, block_spec, blocks_between
 from ._mesh import Axis
@@ -34,8 +34,9 @@ class Ring:
     masks: Sequence[Tensor] | None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        result: tuple[Tensor, Tensor] = _Ring.apply(self, q, k, v)  # type: ignore[no-untyped-call]
-        return result
+        out, lse = first_order_only(partial(_Ring.apply, self), q, k, v)
+        assert lse is not None
+        return out, lse
 
     def blocks(self, asker: int, holder: int) -> list[Block]:
         shift = sum(len(run) for runs in self.k_runs for run in runs)

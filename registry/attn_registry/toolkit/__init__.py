@@ -1,6 +1,7 @@
 """The half of the backend contract that needs torch. Import it from kernel code, not from a declaration."""
 
 from ._empty_rows import EmptyRowFilter, Sighted, dense_batch
+from ._first_order import first_order_only
 from ._kernel import Batch, Call, Indices, Kernel, Result, Shortcut
 from ._tensors import aligned, merge_stacked, visible_keys, with_sinks, without_keys
 from ._vendor import Workspace, check_cache_strides, rounded_query, workspace
@@ -18,6 +19,7 @@ __all__ = [
     "aligned",
     "check_cache_strides",
     "dense_batch",
+    "first_order_only",
     "merge_stacked",
     "rounded_query",
     "visible_keys",

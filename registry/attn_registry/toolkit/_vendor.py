@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._data.errors import AttentionError
+from .._data.locks import fork_safe_lock
 from ._tensors import is_aligned
 
 
@@ -23,7 +24,7 @@ class Workspace(NamedTuple):
 
 
 _workspaces: dict[tuple[str, torch.device, int], Workspace] = {}
-_creating = threading.Lock()
+_creating = fork_safe_lock()
 
 
 def workspace(name: str, device: torch.device, size: int) -> Workspace:
@@ -40,7 +41,7 @@ def workspace(name: str, device: torch.device, size: int) -> Workspace:
     with _creating, torch.inference_mode(False):
         if (name, device, size) not in _workspaces:
             memory = torch.zeros(size, dtype=torch.uint8, device=device)
-            _workspaces[name, device, size] = Workspace(memory, threading.Lock())
+            _workspaces[name, device, size] = Workspace(memory, fork_safe_lock())
         return _workspaces[name, device, size]
 
 
