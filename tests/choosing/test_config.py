@@ -10,6 +10,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import attn_registry as ar
+from attn_registry._machine.named import NAMED_PLATFORMS
+from attn_registry._select.config import deny_rules
+from attn_registry._select.scope import current_scope
 from imaginary import backend, codes, fleet, registry, small, spec
 
 POLICY = """\
@@ -165,7 +168,7 @@ BAD_FILES = {
     "rule 2 is wrong. A deny rule needs a reason": "deny: [{backend: fa, reason: r}, {backend: fa}]",
     "It needs a backend": "deny: [{reason: r}]",
     "Did you mean 'head_size'": "deny: [{backend: sage_attn, reason: r, spec: {headsize: 1}}]",
-    "not a whole number, such as 103": "deny: [{backend: fa, reason: r, platform: {sm: 10.3}}]",
+    "not a whole number, such as 103": "deny: [{backend: fa, reason: r, platform: {sm: 103.5}}]",
     "not a version range": "deny: [{backend: fa, reason: r, packages: {torch: newest}}]",
     "'sm' has no value": "deny: [{backend: fa, reason: r, platform: {sm: }}]",
     "packages must be a mapping, not None": "deny: [{backend: fa, reason: r, packages: }]",
@@ -206,3 +209,77 @@ def test_any_file_gives_a_choice_or_our_error(config, content):
     except ar.AttentionError as error:
         outcome = str(error)
     assert "h100" in outcome or path.name in outcome
+
+
+def denied_on(config, condition):
+    config(f"deny:\n- backend: torch_sdpa\n  reason: hangs\n  {condition}\n")
+    names = ("a100", "l4", "h100", "b200", "b300", "mi300x")
+    rules = deny_rules(current_scope().registry._catalog())
+    return [name for name in names if any(rule.matches(NAMED_PLATFORMS[name], spec()) for _, rule in rules)]
+
+
+@pytest.mark.parametrize(
+    ("condition", "platforms"),
+    [
+        *((f"sm: {each}", ["h100"]) for each in ("90", "9.0", "90.0", "9", "'9.0'", "sm_90a", "SM90")),
+        *((f"arch: {each}", ["h100"]) for each in ("sm90", "sm_90", "Hopper", "9.0")),
+        *((f"arch: {each}", ["mi300x"]) for each in ("gfx942", "'gfx942:sramecc+:xnack-'", "CDNA3")),
+        ("sm: 10.3", ["b300"]),
+        ("sm: 10.0", ["b200"]),
+        ("sm: 8", ["a100", "l4"]),
+        ("sm: '>=8.9,<10'", ["l4", "h100"]),
+        ("arch: [blackwell, gfx942]", ["b200", "b300", "mi300x"]),
+    ],
+)
+def test_every_spelling_of_an_architecture_holds(config, condition, platforms):
+    assert denied_on(config, f"platform: {{{condition}}}") == platforms
+
+
+def test_a_condition_in_two_spellings_holds_for_both_values(config):
+    with pytest.warns(ar.AttentionWarning, match="'sm' twice"):
+        assert denied_on(config, "platform: {sm: 80, SM: 90}") == ["a100", "h100"]
+
+
+@pytest.mark.parametrize(
+    ("condition", "words"),
+    [
+        ("platform: {arch: hoper}", "no known architecture"),
+        ("platform: {kind: rocm, sm: 90}", "No device meets"),
+        ("platform: {arch: gfx942, cuda: '13.0'}", "No device meets"),
+        ("platform: {sm: '<80,>90'}", "A comma means 'and'"),
+        ("packages: {torch: '>=2.14,<2.13'}", "A comma means 'and'"),
+        ("platform: {cudnn: 92000}", "not the number"),
+        ("spec: {form: dense, page_size: 16}", "have a page_size"),
+    ],
+)
+def test_a_rule_that_can_never_hold_is_warned_about(config, condition, words):
+    with pytest.warns(ar.AttentionWarning, match=f"Deny rule 1 .* never holds.*{words}"):
+        assert denied_on(config, condition) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("- &a " + "x" * 100_000 + "\n" + "- *a\n" * 12_000, "characters with its aliases"),
+        ("deny:\n- backend: fa\n  reason: r\n  packages: [&a " + "x" * 20_000 + ", *a" * 50 + "]", "must be a mapping"),
+        ("version: 1" + ":1" * 100_000, "digits"),
+        ("version: 0x" + "f" * 100_000, "digits"),
+        ("backend: " + "x" * 500_000, "xxx"),
+    ],
+    ids=["aliases", "message", "sexagesimal", "hexadecimal", "name"],
+)
+def test_a_file_that_would_swell_is_refused_in_few_words(config, text, words):
+    config(text)
+    with pytest.raises(ar.AttentionError, match=words) as caught:
+        select()
+    assert len(str(caught.value)) < 2500
+
+
+def test_repeated_names_make_one_rule_and_few_warnings(config):
+    absent = [f"absent{number}" for number in range(100)]
+    config({"deny": [{"backend": ["fa"] * 2000 + absent, "platform": ["l4", "h100"] * 1000, "reason": "hangs"}]})
+    with pytest.warns(ar.AttentionWarning) as caught:
+        assert select().backend != "fa"
+    assert len(caught) == 11
+    assert "90 more warnings" in str(caught[-1].message)
+    assert len(deny_rules(current_scope().registry._catalog())) == 1

@@ -3,6 +3,7 @@ import json
 import threading
 
 import pytest
+from huggingface_hub import close_session, constants
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -53,10 +54,16 @@ def hub(monkeypatch, tmp_path):
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        variables = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_TOKEN": "secret", "no_proxy": "*"}
-        for name, value in (variables | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0"}).items():
-            monkeypatch.setenv(name, value)
+        monkeypatch.setenv("HF_TOKEN", "secret")
+        monkeypatch.setenv("no_proxy", "*")
+        # The library reads the other variables once, when it is imported.
+        url = f"http://127.0.0.1:{server.server_port}" + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        close_session()
         yield server
+        close_session()
         stop.set()
         server.shutdown()
 
@@ -176,6 +183,7 @@ def test_without_a_config_the_assumed_shape_is_named(hub, model, variables, word
     monkeypatch.setattr(source, "TIME_LIMIT_SECONDS", 0.2 if "slow" in model else 30)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", "HF_HUB_OFFLINE" in variables)
     (warning,) = check(model).warnings
     assert words in warning.message
     assert "32 query heads" in warning.message

@@ -1,8 +1,9 @@
 """A hashable mapping, and a bounded memo to key by such values."""
 
-import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
+
+from .locks import fork_safe_lock
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -50,7 +51,7 @@ class Memo(Generic[K, V]):
     def __init__(self, limit: int = 4096) -> None:
         self._values: dict[K, V] = {}
         self._limit = limit
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self.get: Callable[[K], V | None] = self._values.get
 
     def __len__(self) -> int:

@@ -11,7 +11,7 @@ from .errors import AttentionError
 from .frozen import FrozenMap, set_fields
 from .platform import Platform
 from .spec import Spec
-from .text import one_of
+from .text import one_of, shown
 from .values import finite, whole
 
 #: Each way to fail, in the words of a reason.
@@ -69,7 +69,7 @@ def parse_sizes(typical: object) -> Sizes | None:
     if typical is None or isinstance(typical, Sizes):
         return typical
     if not isinstance(typical, Mapping):
-        raise AttentionError(f"typical must be as in Sizes(batch=8, q_len=1, kv_len=2048), not {typical!r}.")
+        raise AttentionError(f"typical must be as in Sizes(batch=8, q_len=1, kv_len=2048), not {shown(typical)}.")
     names = [each.name for each in dataclasses.fields(Sizes)]
     return Sizes(**{one_of("key of typical", key, names): value for key, value in typical.items()})
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import AttentionError
 from .option_kinds import CallOption, Derived, Description, Flag, Need, PlanOption, Sampler, SpecOption
 from .pattern import Window
-from .text import fold
+from .text import fold, shown
 from .values import DTYPES, INT32_MAX, finite, whole
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ _FLOATS = {f"torch.{name}" for name in DTYPES}
 
 def _causal(value: object) -> bool:
     if not isinstance(value, bool):
-        raise AttentionError(f"causal must be True, False or None, not {value!r}.")
+        raise AttentionError(f"causal must be True, False or None, not {shown(value)}.")
     return value
 
 
@@ -42,7 +42,7 @@ def _window(window: object) -> Window | None:
             f"one included, write window=({side}, 0); for {window} tokens on each side, ({window}, {window})."
         )
     if not isinstance(window, tuple | list) or len(window) != 2:
-        raise AttentionError(f"window must be a pair (left, right) such as (255, 0), or None, not {window!r}.")
+        raise AttentionError(f"window must be a pair (left, right) such as (255, 0), or None, not {shown(window)}.")
     left, right = (
         None if side is None else whole("Each side of window that is not None (unbounded)", side, least=0)
         for side in window
@@ -60,7 +60,7 @@ def _window_flag(text: str) -> Window:
     except ValueError:
         size = int(text) if text.isdecimal() and int(text) else 256
         raise AttentionError(
-            f"must be a pair LEFT,RIGHT, not {text!r}. For the last {size} tokens, the current one included, "
+            f"must be a pair LEFT,RIGHT, not {shown(text)}. For the last {size} tokens, the current one included, "
             f"write --window {size - 1},0"
         ) from None
     return left, right

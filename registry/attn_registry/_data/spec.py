@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from .errors import AttentionError
 from .frozen import set_fields
+from .locks import cached_property
 from .option_kinds import Derived
 from .options import DESCRIPTIONS, FEATURES, NEEDS, SPEC_OPTIONS
 from .pattern import Pattern, Window

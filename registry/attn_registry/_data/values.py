@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Sequence
 
 from .errors import AttentionError
-from .text import fold, one_of
+from .text import fold, one_of, shown
 
 INT32_MAX = 2**31 - 1
 
@@ -36,11 +36,11 @@ def dtype_name(what: str, value: object, options: Sequence[str]) -> str:
 
 def whole(what: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise AttentionError(f"{what} must be a whole number of at least {least}, not {value!r}.")
+        raise AttentionError(f"{what} must be a whole number of at least {least}, not {shown(value)}.")
     return int(value)
 
 
 def finite(what: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
-        raise AttentionError(f"{what} must be a finite Python number, not {value!r}.")
+        raise AttentionError(f"{what} must be a finite Python number, not {shown(value)}.")
     return float(value)

@@ -6,13 +6,14 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from .errors import AttentionError
+from .text import shown
 
 
 def check_range(versions: str) -> None:
     try:
         SpecifierSet(versions)
     except (InvalidSpecifier, TypeError, AttributeError):
-        raise AttentionError(f"{versions!r} is not a version range. Write it as in '>=2.7,<3'.") from None
+        raise AttentionError(f"{shown(versions)} is not a version range. Write it as in '>=2.7,<3'.") from None
 
 
 @lru_cache(maxsize=1024)

@@ -6,14 +6,14 @@ from typing import Any
 
 from .._data.errors import AttentionError
 from .._data.rules import GraphOff
-from .._data.text import did_you_mean, fold, listed
+from .._data.text import did_you_mean, fold, listed, shown
 from .._models.layers import Model
 from .._select.assess import reassess
 from .candidates import PhaseCandidate
 from .flags import PHASES, flag_of
 from .state import State
 from .user_flags import respelt
-from .values import Reader, integer, shown, sizes, text
+from .values import Reader, integer, sizes, text
 
 #: "tc_piecewise" is SGLang 0.5.19's, and gone in 1.0.
 ALLOWED_BACKENDS_PER_PHASE = MappingProxyType(dict.fromkeys(PHASES, ("full", "breakable", "tc_piecewise", "disabled")))

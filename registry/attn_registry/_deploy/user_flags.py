@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from .._data.errors import AttentionError
-from .._data.text import fold
+from .._data.text import fold, shown
 from .command import read_command
 from .flags import BY_KEY, SKIP_SOFTMAX, Flag, flag_of, key_of
 from .report import Findings
-from .values import shown, sizes, switch
+from .values import sizes, switch
 
 FlagsLike: TypeAlias = str | Sequence[str] | Mapping[str, Any] | argparse.Namespace
 

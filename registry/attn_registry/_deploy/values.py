@@ -6,14 +6,10 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
 from .._data.errors import AttentionError
-from .._data.text import did_you_mean, fold, listed
+from .._data.text import did_you_mean, fold, listed, shown
 from .._data.values import INT32_MAX
 
 Reader: TypeAlias = Callable[[str, Any], Any]
-
-
-def shown(value: object) -> str:
-    return f"{value!r:.80}"
 
 
 def integer(least: int) -> Reader:

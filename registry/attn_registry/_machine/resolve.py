@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from .._data.errors import AttentionError
 from .._data.platform import Platform
-from .._data.text import did_you_mean, fold, listed
+from .._data.text import did_you_mean, fold, listed, shown
 from .detect import detect_platforms
 from .named import NAMED_PLATFORMS
 from .snapshot import load_snapshot
@@ -60,7 +60,9 @@ def resolve_platforms(platform: PlatformLike) -> tuple[Platform, ...]:
         return _from_snapshot(os.fspath(platform))
     if isinstance(platform, list | tuple) and platform:
         return tuple(dict.fromkeys(each for item in platform for each in resolve_platforms(item)))
-    raise AttentionError(f"platform must be a name, a snapshot's path, a Platform or a list of them, not {platform!r}.")
+    raise AttentionError(
+        f"platform must be a name, a snapshot's path, a Platform or a list of them, not {shown(platform)}."
+    )
 
 
 def device_platform(device: str) -> Platform:

@@ -10,6 +10,7 @@ from typing import Any
 from .._data.errors import AttentionError
 from .._data.files import read_text
 from .._data.platform import Platform
+from .._data.text import shown
 
 FORMAT = "attn-registry-snapshot"
 VERSION = 1
@@ -37,7 +38,7 @@ def load_snapshot(path: Path) -> tuple[Platform, ...]:
         raise AttentionError(f'{path} is not a snapshot: it lacks "format": "{FORMAT}". {_REMEDY}')
     if str(data.get("version")) != str(VERSION):
         raise AttentionError(
-            f"The snapshot {path} has format version {data.get('version')!r}, and this release reads "
+            f"The snapshot {path} has format version {shown(data.get('version'))}, and this release reads "
             f"version {VERSION}. Upgrade attn-registry to read a newer file."
         )
     devices = data.get("devices")

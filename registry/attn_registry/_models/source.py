@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import threading
 from pathlib import Path
 from typing import Any
@@ -25,14 +24,22 @@ def load_config(model: str, revision: str = "main") -> dict[str, Any]:
         return _parsed(read_text(path, "model config"), str(path))
     if os.path.isdir(path.parent if path.name == "config.json" else path) or not _is_hub_name(model, revision):
         raise ConfigUnavailableError(f"there is no file {path}")
-    if cached := _in_cache(model, revision):
-        return _parsed(read_text(cached, "model config"), str(cached))
+    # Imported here, so that a local model does not pay for it.
+    from huggingface_hub import try_to_load_from_cache
+
+    if isinstance(cached := try_to_load_from_cache(model, "config.json", revision=revision), str):
+        return _parsed(read_text(Path(cached), "model config"), cached)
     return _parsed(_download(model, revision), f"of {model}")
 
 
 def _is_hub_name(model: str, revision: str) -> bool:
-    well_formed = re.fullmatch(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", model, re.ASCII) and not model.endswith(".json")
-    return bool(well_formed and re.fullmatch(r"\w[\w./-]{0,200}", revision, re.ASCII) and ".." not in revision)
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+    try:
+        validate_repo_id(model)
+    except ValueError:
+        return False
+    return not model.endswith(".json") and ".." not in revision
 
 
 def _parsed(text: str | bytes, where: str) -> dict[str, Any]:
@@ -45,28 +52,13 @@ def _parsed(text: str | bytes, where: str) -> dict[str, Any]:
     return config
 
 
-def _home() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(os.environ.get("HF_HOME") or f"{caches}/huggingface"))
-
-
-def _in_cache(model: str, revision: str) -> Path | None:
-    root = os.path.expanduser(os.environ.get("HF_HUB_CACHE") or _home() / "hub")
-    repository = Path(root, f"models--{model.replace('/', '--')}")
-    if os.path.isfile(reference := repository / "refs" / revision):
-        revision = read_text(reference, "hub reference").strip()
-    config = repository / "snapshots" / revision / "config.json"
-    return config if os.path.isfile(config) else None
-
-
 def _download(model: str, revision: str) -> bytes:
-    if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
-        raise ConfigUnavailableError("it is neither a path nor in the hub's cache, and HF_HUB_OFFLINE is set")
+    """Not into the hub's cache, where it would stand for the model from then on."""
     outcome: list[bytes | Exception] = []
 
     def fetch() -> None:
         try:
-            outcome.append(_get(f"{model}/resolve/{revision.replace('/', '%2F')}/config.json"))
+            outcome.append(_get(model, revision))
         except Exception as error:
             outcome.append(error)
 
@@ -76,29 +68,20 @@ def _download(model: str, revision: str) -> bytes:
     thread.join(TIME_LIMIT_SECONDS)
     found = outcome[0] if outcome else TimeoutError(f"no answer within {TIME_LIMIT_SECONDS} s")
     if isinstance(found, Exception):
-        gated = "; a gated model needs HF_TOKEN" if getattr(found, "code", None) in (401, 403) else ""
-        raise ConfigUnavailableError(f"it is not a path, and the hub did not give it ({found}{gated})")
+        raise ConfigUnavailableError(f"it is not a path, and the hub did not give it ({found})")
     if len(found) > MAX_FILE_BYTES:
         raise AttentionError(f"The model config of {model} is over the limit of 1 MiB. Check the model's name.")
     return found
 
 
-def _get(path: str) -> bytes:
-    # Imported here: it takes a fifth of a whole check.
-    import urllib.request
+def _get(model: str, revision: str) -> bytes:
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-    endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-    saved = _home() / "token"
-    token = os.environ.get("HF_TOKEN") or (saved.read_text().strip() if saved.is_file() else "")
-
-    class Authorise(urllib.request.BaseHandler):
-        def http_request(self, request: urllib.request.Request) -> urllib.request.Request:
-            # Asked again at each redirect, so the token follows one within the hub and no other.
-            if token and request.full_url.startswith(f"{endpoint}/"):
-                request.add_unredirected_header("Authorization", f"Bearer {token}")
-            return request
-
-        https_request = http_request
-
-    with urllib.request.build_opener(Authorise).open(f"{endpoint}/{path}", timeout=TIME_LIMIT_SECONDS) as reply:
-        return bytes(reply.read(MAX_FILE_BYTES + 1))
+    url = hf_hub_url(model, "config.json", revision=revision)
+    headers = build_hf_headers() | {"Range": f"bytes=0-{MAX_FILE_BYTES}"}
+    reply = get_session().get(url, headers=headers, timeout=TIME_LIMIT_SECONDS)
+    if reply.status_code >= 300:
+        gated = "; a gated model needs HF_TOKEN" if reply.status_code in (401, 403) else ""
+        raise OSError(f"HTTP {reply.status_code}{gated}")
+    return bytes(reply.content)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .._data.contract import AUTO, Backend, Variant
 from .._data.errors import AttentionError, UnknownBackendError
 from .._data.frozen import Memo
-from .._data.text import did_you_mean, fold, listed
+from .._data.text import did_you_mean, fold, listed, shown
 from .._machine.software import installed_version
 from .plugins import Plugin, PluginFailure
 
@@ -89,7 +89,7 @@ class Catalog:
     def target(self, name: object, where: str = "", *, or_auto: bool = False) -> Target:
         """What `name` stands for. `where` finishes the error's first sentence."""
         if not isinstance(name, str):
-            raise AttentionError(f"An attention backend's name{where} must be a string, not {name!r}.")
+            raise AttentionError(f"An attention backend's name{where} must be a string, not {shown(name)}.")
         if or_auto and fold(name) == AUTO:
             return Target(AUTO)
         if target := self.find(name):

@@ -11,7 +11,7 @@ import pluggy
 from .._data.contract import Backend
 from .._data.errors import PluginError
 from .._data.rules import Rule
-from .._data.text import describe_error, did_you_mean, fold
+from .._data.text import describe_error, did_you_mean, fold, shown
 from . import hooks
 
 BLOCK_VARIABLE = "ATTN_REGISTRY_BLOCK"
@@ -103,7 +103,7 @@ def _values(hook: str, results: list[Any], kind: type) -> tuple[Any, ...]:
     values = tuple(results[0]) if results and isinstance(results[0], Iterable) else tuple(results)
     for value in values:
         if not isinstance(value, kind):
-            raise PluginError(f"{hook}() must give {kind.__name__} values, not {value!r}.")
+            raise PluginError(f"{hook}() must give {kind.__name__} values, not {shown(value)}.")
     return values
 
 

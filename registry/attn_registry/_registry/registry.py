@@ -8,6 +8,7 @@ from typing import Any
 
 from .._data.contract import Backend
 from .._data.errors import AttentionError, PluginError
+from .._data.locks import fork_safe_lock
 from .catalog import Catalog
 from .plugins import Installed, Plugin, PluginFailure, clash_message, load_installed, read_plugin
 
@@ -20,7 +21,7 @@ class Registry:
     """
 
     def __init__(self, *, installed: bool = True) -> None:
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self._installed: Installed | None = None if installed else Installed()
         self._loading = threading.local()
         self._plugins: list[Plugin] = []

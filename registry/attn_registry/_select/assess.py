@@ -8,7 +8,7 @@ from .._data.contract import Capability, Rank, Setup
 from .._data.findings import CallLimit, Extent, Note, Rejection
 from .._data.platform import Platform
 from .._data.spec import Spec
-from .._data.text import listed
+from .._data.text import listed, shown
 from .._registry.catalog import Candidate
 from .capabilities import (
     best_capability,
@@ -80,9 +80,9 @@ def reassess(earlier: Assessment, spec: Spec) -> Assessment:
 
 def merge_rejections(platforms: Sequence[Platform], found: Sequence[Sequence[Rejection]]) -> list[Rejection]:
     """One list for several platforms. What holds on some of them only says on which."""
-    merged = []
+    merged, sets = [], [set(each) for each in found]
     for rejection in dict.fromkeys(each for rejections in found for each in rejections):
-        where = [platform.name for platform, own in zip(platforms, found, strict=True) if rejection in own]
+        where = [platform.name for platform, own in zip(platforms, sets, strict=True) if rejection in own]
         merged.append(rejection if len(where) == len(platforms) else labelled(f"on {listed(where, 'and')}", rejection))
     return merged
 
@@ -140,7 +140,7 @@ def _rank(candidate: Candidate, setup: Setup) -> Rank | None:
     if rank is None or isinstance(rank, Rank):
         return rank
     if not isinstance(rank, int):
-        raise TypeError(f"it must return an int, a Rank or None, not {rank!r}")
+        raise TypeError(f"it must return an int, a Rank or None, not {shown(rank)}")
     return Rank(rank)
 
 

@@ -30,4 +30,6 @@ def denials(candidate: Candidate, rules: Rules, platform: Platform, spec: Spec |
     for rule, _, _ in denied:
         # A misspelt package would otherwise switch a rule off in silence.
         if absent := [name for name in rule.packages if platform.version(name) is None]:
-            yield Note("idle_rule", f"a deny rule names {listed(absent, 'and')}, which this platform does not have")
+            yield Note(
+                "idle_rule", f"a deny rule names {listed(absent, 'and'):.300}, which this platform does not have"
+            )

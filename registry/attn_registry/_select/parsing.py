@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from .._data.contract import AUTO, Option
 from .._data.errors import AttentionError
 from .._data.frozen import FrozenMap, freeze
-from .._data.text import describe_error, did_you_mean, listed, one_of
+from .._data.text import describe_error, did_you_mean, listed, one_of, shown
 from .._registry.catalog import Catalog, Target, other_engines
 
 ROLES = ("self", "cross")
@@ -59,7 +59,7 @@ def parse_allowed(catalog: Catalog, allowed: object) -> frozenset[Target] | None
 
 def parse_component(name: object) -> str:
     if not isinstance(name, str):
-        raise AttentionError(f"A component's name must be a string, not {name!r}.")
+        raise AttentionError(f"A component's name must be a string, not {shown(name)}.")
     if not name.strip():
         raise AttentionError("A component's name must not be empty. Write it as in 'text_encoder=auto'.")
     return name.strip().replace("-", "_")
@@ -105,7 +105,9 @@ def parse_options(catalog: Catalog, backend_options: object) -> dict[str, dict[s
     if backend_options is None:
         return {}
     if not isinstance(backend_options, Mapping):
-        raise AttentionError(f"backend_options must map a backend's name to its options, not be {backend_options!r}.")
+        raise AttentionError(
+            f"backend_options must map a backend's name to its options, not be {shown(backend_options)}."
+        )
     parsed: dict[str, dict[str, Any]] = {}
     for name, values in backend_options.items():
         target = catalog.target(name, " in backend_options")
@@ -123,13 +125,13 @@ def parse_options(catalog: Catalog, backend_options: object) -> dict[str, dict[s
 def check_options(declared: Collection[Option], values: object, what: str, backend: str) -> dict[str, Any]:
     """`values`, each known to the backend and converted by it. `what` is "option" or "metadata"."""
     if not isinstance(values, Mapping):
-        raise AttentionError(f"The {what} values for {backend} must be a mapping by name, not {values!r}.")
+        raise AttentionError(f"The {what} values for {backend} must be a mapping by name, not {shown(values)}.")
     by_name = {option.name: option for option in declared}
     checked = {}
     for name, value in values.items():
         if name not in by_name:
             raise AttentionError(
-                f"{backend} does not implement the {what} {name!r}. It takes {listed(by_name, 'and')}."
+                f"{backend} does not implement the {what} {shown(name)}. It takes {listed(by_name, 'and')}."
                 f"{did_you_mean(str(name), by_name)}"
             )
         convert = by_name[name].convert
@@ -137,7 +139,7 @@ def check_options(declared: Collection[Option], values: object, what: str, backe
             checked[name] = convert(value) if convert else value
         except (ValueError, TypeError) as error:
             raise AttentionError(
-                f"The {what} '{name}' of {backend} cannot be {value!r} ({describe_error(error)})."
+                f"The {what} '{name}' of {backend} cannot be {shown(value)} ({describe_error(error)})."
             ) from error
     return checked
 

@@ -13,7 +13,9 @@ from typing import Any
 from .._data.errors import AttentionError, AttentionWarning
 from .._data.frozen import Memo
 from .._data.measurements import SizesLike
+from .._data.text import shown
 from .._registry.registry import Registry, default_registry
+from .blocks import block
 from .parsing import ComponentsLike, OptionsLike, RequestLike, chain_text, parse_allowed, parse_chain, parse_component
 from .settings import Settings
 from .stored import MeasurementsLike
@@ -29,7 +31,6 @@ class Scope:
     default: str | None = None
     #: The one-off calls' bindings. They end with the scope.
     memo: Memo[tuple[Any, ...], Any] = field(default_factory=Memo, init=False)
-    shortcuts: Memo[tuple[Any, ...], Any] = field(default_factory=lambda: Memo(256), init=False)
 
 
 _scope = ContextVar("attn_registry_scope", default=Scope())  # noqa: B039
@@ -38,20 +39,22 @@ current_scope = _scope.get
 
 def registry_in_force(registry: Registry | None) -> Registry:
     if registry is not None and not isinstance(registry, Registry):
-        raise AttentionError(f"registry must be a Registry, not {registry!r}.")
+        raise AttentionError(f"registry must be a Registry, not {shown(registry)}.")
     return registry or current_scope().registry
 
 
 @contextmanager
 def entered(**changes: Any) -> Iterator[None]:
-    token = _scope.set(dataclasses.replace(current_scope(), **changes))
+    # No token: a generator may be finished in another thread's context than it was started in.
+    outer = current_scope()
+    _scope.set(dataclasses.replace(outer, **changes))
     try:
         yield
     finally:
-        _scope.reset(token)
+        _scope.set(outer)
 
 
-@contextmanager
+@block(_scope)
 def use(
     backend: RequestLike = None,
     components: ComponentsLike = None,
@@ -74,7 +77,7 @@ def use(
         measurements: Their file, or False to ignore them.
 
     Returns:
-        A context manager, which also works as a decorator.
+        A context manager, which also decorates a function, a coroutine or a generator.
 
     Raises:
         AttentionError: On entry, if a setting is invalid or names an unknown backend.
@@ -86,10 +89,10 @@ def use(
     with entered(registry=registry, settings=(settings, *current_scope().settings)):
         yield
     for message in settings.unreached():
-        warnings.warn(message, AttentionWarning, stacklevel=3)
+        warnings.warn(message, AttentionWarning, stacklevel=4)
 
 
-@contextmanager
+@block(_scope)
 def component(name: str, allowed: Iterable[str] | None = None, default: RequestLike = None) -> Iterator[None]:
     """Name the part of a model that is built or called inside.
 
@@ -99,7 +102,7 @@ def component(name: str, allowed: Iterable[str] | None = None, default: RequestL
         default: The model's suggestion, which any request of the user's beats.
 
     Returns:
-        A context manager, which also works as a decorator.
+        A context manager, which also decorates a function, a coroutine or a generator.
 
     Raises:
         AttentionError: On entry, if an argument is invalid or names an unknown backend.

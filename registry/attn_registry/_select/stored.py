@@ -11,13 +11,15 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+import platformdirs
+
 from .._data.errors import AttentionError, AttentionWarning
 from .._data.files import identity, read_text, write_atomically
 from .._data.measurements import Measurement, device_key, work_of
 from .._data.options import NEEDS, SPEC_OPTIONS
 from .._data.platform import Platform
 from .._data.spec import FIRST_RELEASE, Spec
-from .._data.text import describe_error, fold
+from .._data.text import describe_error, fold, shown
 
 FORMAT = "attn-registry-measurements"
 VERSION = 1
@@ -46,7 +48,7 @@ def parse_location(value: object, folder: Path | None = None) -> Path | bool | N
     if value is None or isinstance(value, bool):
         return value
     if not isinstance(value, str | int | os.PathLike) or not (text := str(value).strip()) or "\0" in text:
-        raise AttentionError(f"measurements must be a file's path, or 'off', not {value!r}.")
+        raise AttentionError(f"measurements must be a file's path, or 'off', not {shown(value)}.")
     if not isinstance(value, os.PathLike) and fold(text) in _SWITCHES:
         return _SWITCHES[fold(text)]
     return ((folder or Path()) / os.path.expanduser(text)).absolute()
@@ -55,8 +57,12 @@ def parse_location(value: object, folder: Path | None = None) -> Path | bool | N
 def path_of(location: Path | bool) -> Path | None:
     if isinstance(location, Path):
         return location
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(cache, "attn-registry", "measurements.json") if location else None
+    if not location:
+        return None
+    path = platformdirs.user_cache_path("attn-registry", appauthor=False) / "measurements.json"
+    # The first release used this place on every system.
+    first = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "attn-registry", path.name)
+    return first if first != path and os.path.exists(first) else path
 
 
 def source_of(location: Path | bool) -> Source | None:
@@ -95,7 +101,8 @@ def add(path: Path, new: Sequence[Measurement], overwrite: bool = False) -> None
         raise AttentionError(f"Cannot write {path}: it is read-only, or no file. Choose another path.")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(target.with_name(f".{target.name}.lock"), timeout=_LOCK_SECONDS):
+        # Everyone who may write the file must be able to open its lock.
+        with FileLock(target.with_name(f".{target.name}.lock"), timeout=_LOCK_SECONDS, mode=0o666):
             try:
                 old = _read(path) if target.exists() else []
             except AttentionError:
@@ -103,7 +110,7 @@ def add(path: Path, new: Sequence[Measurement], overwrite: bool = False) -> None
                     raise
                 old = []
             kept = [raw for raw, each in old if not any(_repeats(run, each) for run in new)]
-            write_atomically(path, _text(path, [*kept, *map(_as_stored, new)]))
+            write_atomically(path, _text(path, [*kept, *map(_as_stored, new)]), locked=True)
     except Timeout:
         raise AttentionError(f"Another process has held {path} for {_LOCK_SECONDS} s. Stop it.") from None
     except OSError as error:
@@ -169,7 +176,7 @@ def _read(path: Path) -> list[tuple[Any, Measurement]]:
         raise AttentionError(f'{path} is no measurements file: it lacks "format": "{FORMAT}". {remedy}')
     if str(content.get("version")) != str(VERSION):
         raise AttentionError(
-            f"The measurements file {path} has format version {content.get('version')!r:.40}, and this release "
+            f"The measurements file {path} has format version {shown(content.get('version'))}, and this release "
             f"reads version {VERSION}. Upgrade attn-registry, or name another file."
         )
     runs: list[tuple[Any, Measurement]] = []

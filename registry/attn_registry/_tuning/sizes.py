@@ -6,6 +6,7 @@ from typing import TypeAlias
 from .._data.errors import AttentionError
 from .._data.measurements import Sizes
 from .._data.spec import Spec
+from .._data.text import shown
 from .._data.values import whole
 
 #: Each is a number of keys, with as many queries (one in decode), or a pair (queries, keys).
@@ -33,7 +34,7 @@ def sizes_for(
 def _sizes(batch: int, length: int | Sequence[int], decode: bool) -> Sizes:
     pair = length if isinstance(length, tuple | list) else (length, length)
     if len(pair) != 2:
-        raise AttentionError(f"Each length must be a number of keys, or a pair (queries, keys), not {length!r}.")
+        raise AttentionError(f"Each length must be a number of keys, or a pair (queries, keys), not {shown(length)}.")
     q_len, kv_len = (whole("Each length", each) for each in pair)
     if batch * max(q_len, kv_len) > MAX_TOKENS:
         raise AttentionError(
