@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import attn_registry as ar
 from attn_registry._data.options import FEATURES
 from attn_registry._data.text import sizes_text
+from attn_registry._select.capabilities import needs_host_lengths
 from attn_registry._select.requirements import hardware_text
 
 INTRODUCTION = """\
@@ -27,11 +28,16 @@ def rows(backend: ar.Backend) -> Iterator[list[str]]:
                 "any" if each.head_sizes is None else sizes_text(each.head_sizes),
                 ", ".join([f"pages: {sizes}", *each.kv_dtypes]) if paged else "",
                 ", ".join(feature for feature in FEATURES if feature in each.features),
+                "" if set(each.forms) == {"dense"} else device_plans(backend, each),
             ]
 
 
+def device_plans(backend: ar.Backend, capability: ar.Capability) -> str:
+    return "with host lengths" if needs_host_lengths(backend.contract, capability) else "yes"
+
+
 def main() -> None:
-    headers = ["Backend", "Forms", "Hardware", "Dtypes", "Head sizes", "Cache", "Features"]
+    headers = ["Backend", "Forms", "Hardware", "Dtypes", "Head sizes", "Cache", "Features", "Device plans"]
     table = [headers, ["---"] * len(headers), *(row for each in ar.Registry().backends for row in rows(each))]
     print(INTRODUCTION, "\n".join(f"| {' | '.join(row)} |" for row in table), sep="\n\n")
 

@@ -22,7 +22,8 @@ class Constant(Kernel):
 
     def run(self, call):
         self.calls.append(call)
-        return torch.full((*call.q.shape[:-1], call.v.shape[-1]), self.value, dtype=call.q.dtype), None
+        out = torch.full((*call.q.shape[:-1], call.v.shape[-1]), self.value, dtype=call.q.dtype)
+        return out, torch.zeros(out.shape[:-1]) if call.return_lse else None
 
 
 class Compressed(Kernel):

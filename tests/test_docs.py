@@ -40,6 +40,7 @@ def test_python_blocks(page, tmp_path):
     assert words(run(sys.executable, "page.py", cwd=tmp_path)) == words(shown)
 
 
+@pytest.mark.slow
 @pages_with("console")
 def test_console_blocks(page, tmp_path):
     for block in blocks(page, "console"):

@@ -304,6 +304,7 @@ def assert_checks_again(result, platform, env):
         assert "overridden" not in [each.code for each in again.warnings]
 
 
+@pytest.mark.slow
 @settings(max_examples=500)
 @given(
     st.lists(PLAUSIBLE | PLAUSIBLE | ANYTHING, max_size=5),
@@ -315,6 +316,7 @@ def test_no_flags_give_a_traceback_and_launch_args_check_again_to_the_same(parts
     assert_checks_again(check([word for part in parts for word in part], platform, env=env), platform, env)
 
 
+@pytest.mark.slow
 @settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.dictionaries(st.sampled_from([name[2:] for name in NAMES]) | JUNK, JSON, max_size=3).map(json.dumps)

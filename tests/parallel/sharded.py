@@ -103,6 +103,7 @@ def check_sequence(seed, scheme, layout, bound):
 def check_decode(seed, comm):
     draw, rank, size = draw_for(seed, ring=False), dist.get_rank(), dist.get_world_size()
     draw.heads = draw.kv_heads * size * draw.pick(1, 2)
+    draw.options.pop("chunk", None)
     for name in ("sinks", "alibi_slopes"):
         draw.options[name] = draw.maybe(torch.rand(draw.heads) / 4, 0.4)
     draw.options["window"] = draw.maybe((draw.pick(0, 1, 2, 3, 5, 11, 40), 0), 0.6)

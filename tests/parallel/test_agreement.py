@@ -18,6 +18,8 @@ from attn_registry.parallel._mesh import Axis
 from imaginary import backend, codes, registry, small
 from ranks import Ranks, serve
 
+pytestmark = pytest.mark.slow
+
 
 def x(*shape, **options):
     return torch.randn(shape or (1, 6, 4, 8), **options)

@@ -15,6 +15,8 @@ from attn_registry.toolkit import visible_keys
 from imaginary import small
 from sharded import check_decode, check_sequence, each_seed
 
+pytestmark = pytest.mark.slow
+
 SCHEMES = [("ulysses", "contiguous"), ("ring", "contiguous"), ("ring", "zigzag")]
 
 
@@ -63,7 +65,7 @@ def work_and_traffic(layout, **options):
         return swap(axis, sends, receives)
 
     def keep(tensor):
-        counts["kept"] = max(counts["kept"], tensor.shape[1])
+        counts["kept"] = max(counts["kept"], tensor.shape[1] if tensor.numel() else 0)
         return tensor
 
     q = torch.randn(1, 32, 1, 8, requires_grad=True)

@@ -122,6 +122,7 @@ def test_an_exported_layer_takes_other_lengths(form, strict):
     assert torch.equal(program.module()(*second), layer(*second))
 
 
+@pytest.mark.slow
 def test_an_exported_program_runs_in_another_process(tmp_path):
     model, x = TwoLayers(backend="torch_sdpa", device="cpu"), torch.randn(2, 5, 2, 8)
     torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")

@@ -15,6 +15,8 @@ import attn_registry as ar
 from attn_backends.torch_sdpa import dense, fused, paged
 from problems import Draw, check
 
+pytestmark = pytest.mark.slow
+
 CPU_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 

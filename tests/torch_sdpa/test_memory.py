@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_leaves
 import attn_registry as ar
 from attn_backends.torch_sdpa import dense
 
+pytestmark = pytest.mark.slow
+
 
 class Peak(TorchDispatchMode):
     """The most bytes that operators' results hold at once."""

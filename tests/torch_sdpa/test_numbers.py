@@ -53,6 +53,7 @@ def test_one_query_over_keys_that_stream_from_memory(heads_first, kv_len, window
     assert_matches(result, reference.attention(q, k, v, **options), q.dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("q_len", "kv_len"), [(700, 700), (450, 900), (900, 600)])
 @pytest.mark.parametrize("window", [(0, 0), (37, 0), (20, 45), (0, 70)])

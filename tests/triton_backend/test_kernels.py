@@ -10,6 +10,8 @@ import torch
 
 from sandbox import ROOT, run
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 ON = [
     pytest.param("cpu", id="interpreter"),
@@ -27,7 +29,6 @@ def environment(device):
     return os.environ | {"KERNEL_DEVICE": device} | (interpreter if device == "cpu" else {})
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("device", ON)
 def test_it_passes_the_conformance_kit(device):
     command = [sys.executable, "-m", "attn_registry", "verify", "--backend", "triton", "--platform", device, "--json"]
