@@ -86,6 +86,19 @@ def test_steps_that_see_nothing_are_skipped_and_zigzag_is_balanced(ranks):
     assert {each["scores"] for each in zigzag} == {sum(each["scores"] for each in causal) // ranks.size}
 
 
+@pytest.mark.parametrize("ranks", [2], indirect=True)
+@pytest.mark.parametrize("attend", [parallel.ulysses_attention, parallel.ring_attention])
+def test_a_second_derivative_raises_on_every_rank(ranks, attend):
+    def run():
+        x = torch.randn(1, 150, 2, 8, requires_grad=True)
+        (grad,) = torch.autograd.grad((x * x + attend(x, x, x, softcap=5.0)).sum(), x, create_graph=True)
+        with pytest.raises(ar.AttentionError, match="no second derivative"):
+            torch.autograd.grad(grad.square().sum(), x)
+        return True
+
+    assert all(ranks.run(run))
+
+
 def test_a_group_of_some_ranks(ranks):
     def run():
         torch.manual_seed(0)

@@ -147,6 +147,13 @@ def test_a_tile_that_the_card_cannot_hold_gives_way(monkeypatch):
     assert len(tried) == 1
 
 
+def test_a_second_derivative_raises():
+    x = torch.randn(1, 5, 2, 16, device=DEVICE, requires_grad=True)
+    (grad,) = torch.autograd.grad((x * x + ar.attention(x, x, x, backend="triton")).sum(), x, create_graph=True)
+    with pytest.raises(ar.AttentionError, match="no second derivative"):
+        torch.autograd.grad(grad.square().sum(), x)
+
+
 def test_a_sequence_past_the_limit_is_refused():
     q = torch.zeros(1, 1, 1, 16, device=DEVICE)
     k = q.expand(1, 2**29, 1, 16)
