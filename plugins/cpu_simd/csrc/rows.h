@@ -1,0 +1,164 @@
+// What both kernels do with a row: read its query and mask, adjust its scores, and write its result.
+#pragma once
+
+#include "dtypes.h"
+#include "memory.h"
+
+namespace attn {
+namespace {
+
+// One query in one query head.
+struct Row {
+  int64_t query, head;
+};
+
+// A task's rows, by KV head and row.
+void unfold(const Layer& layer, const Task& task, std::vector<Row>& rows) {
+  const Row first{task.rows.begin / layer.group, task.rows.begin % layer.group};
+  rows.resize(task.kv_heads.size() * task.rows.size());
+  Row* to = rows.data();
+  for (int64_t kv_head = task.kv_heads.begin; kv_head < task.kv_heads.end; ++kv_head) {
+    auto [query, member] = first;
+    for (int64_t row = 0; row < task.rows.size(); ++row) {
+      *to++ = {query, kv_head * layer.group + member};
+      if (++member == layer.group) ++query, member = 0;
+    }
+  }
+}
+
+INLINE const char* query_row(const Problem& problem, const Sequence& sequence, Row row) {
+  return problem.at.q + byte_offset(problem.q, sequence.batch, sequence.q_start + row.query, row.head);
+}
+
+// In the LSE, and among the output's rows.
+INLINE int64_t output_index(const Problem& problem, const Sequence& sequence, Row row) {
+  return (sequence.batch * problem.q.size[1] + sequence.q_start + row.query) * problem.layer.heads + row.head;
+}
+
+// Scaled, so that its product with a stored key is the score, or under a soft cap twice the argument of tanh.
+INLINE void read_query(const Problem& problem, const Sequence& sequence, Row row, float* to) {
+  const Layer& layer = problem.layer;
+  const float factor = static_cast<float>(layer.scale * problem.k_scale * (layer.softcap ? 2 / layer.softcap : 1));
+  read(problem.q, query_row(problem, sequence, row), layer.head_size, to);
+  for (int64_t at = 0; at < layer.head_size; at += kLanes) store(to + at, load(to + at) * factor);
+}
+
+INLINE const char* mask_row(const Problem& problem, const Sequence& sequence, Row row) {
+  return problem.at.mask + byte_offset(problem.mask, sequence.batch, row.head, row.query);
+}
+
+// As floats to add, with -inf up to the next whole vector.
+INLINE void read_mask(const Problem& problem, const char* row, Range keys, float* to) {
+  read(problem.mask, row + keys.begin * problem.mask.stride[3] * item_size(problem.mask.dtype), keys.size(), to);
+  if (const int64_t used = keys.size() % kLanes) {
+    float* last = to + keys.size() - used;
+    store(last, lane_numbers(EachLane{}) < splat_int(used) ? load(last) : splat(-kInfinity));
+  }
+}
+
+// Whether these whole vectors of a mask are all -inf.
+INLINE bool hides_all(const float* bias, int64_t count) {
+  Ints shown{};
+  for (int64_t at = 0; at < count; at += kLanes) shown |= load(bias + at) != -kInfinity;
+  return max_of_lanes(__builtin_convertvector(-shown, Floats))[0] == 0;
+}
+
+// For each lane of a vector of scores: where its query sits, the keys that it sees, and its head's ALiBi slope.
+struct Queries {
+  Ints position, begin, end;
+  Floats slope;
+};
+
+// The steps from a product of q and k to the softmax's input.
+class Scoring {
+ public:
+  explicit Scoring(const Problem& problem)
+      : softcap_(static_cast<float>(problem.layer.softcap)), alibi_(problem.at.slopes), masked_(problem.at.mask) {}
+
+  // Whether the keys that every query sees need no adjusting.
+  bool plain() const { return !softcap_ && !alibi_ && !masked_; }
+
+  // Hiding replaces the score, so that a hidden key may hold anything.
+  INLINE Floats adjust(Floats score, const Queries& queries, Ints key, const float* bias, int64_t at,
+                       bool at_edge) const {
+    if (softcap_) score = tanh_of_half(score) * softcap_;
+    if (alibi_) score = fma(-queries.slope, abs(__builtin_convertvector(queries.position - key, Floats)), score);
+    if (masked_) score = load(bias + at) == -kInfinity ? splat(-kInfinity) : score + load(bias + at);
+    return !at_edge ? score : (queries.begin <= key) & (key < queries.end) ? score : splat(-kInfinity);
+  }
+
+ private:
+  const float softcap_;
+  const bool alibi_, masked_;
+};
+
+// A softmax in progress: sums of weights e^(score - maximum), and of values times those weights. The maximum starts
+// at kLowest, since -inf less -inf is NaN.
+struct Partial {
+  const float* values;
+  float maximum, sum;
+};
+
+INLINE void prefetch_output(const Problem& problem, const Sequence& sequence, Row row) {
+  const int64_t bytes = problem.layer.head_size_v * item_size(problem.q.dtype);
+  prefetch_bytes(problem.at.out + output_index(problem, sequence, row) * bytes, {0, bytes});
+}
+
+void write_result(const Problem& problem, const Sequence& sequence, Row row, Partial result) {
+  const Layer& layer = problem.layer;
+  float factor = static_cast<float>(problem.v_scale);
+  if (problem.at.sinks) {
+    const float sink = problem.at.sinks[row.head], maximum = std::max(result.maximum, sink);
+    const float shrink = std::exp(result.maximum - maximum);
+    result = {result.values, maximum, result.sum * shrink + std::exp(sink - maximum)};
+    factor *= shrink;
+  }
+  const int64_t index = output_index(problem, sequence, row);
+  const int64_t bytes = layer.head_size_v * item_size(problem.q.dtype);
+  char* out = problem.at.out + index * bytes;
+  if (result.sum == 0 || factor == 0) {
+    std::memset(out, 0, bytes);
+  } else {
+    kWriters[static_cast<int>(problem.q.dtype)](result.values, factor / result.sum, layer.head_size_v, out);
+  }
+  if (problem.at.lse) problem.at.lse[index] = result.maximum + std::log(result.sum);
+}
+
+// `at` counts rows as `unfold` does.
+float* split_result(const Layer& layer, const Task& task, int64_t part, int64_t at) {
+  return &task.split->results[(part * task.kv_heads.size() * task.rows.size() + at) * Split::row_floats(layer)];
+}
+
+// Writes the row's output, or keeps its part of a split.
+void finish_row(const Problem& problem, const Task& task, const std::vector<Row>& rows, int64_t at, Partial result) {
+  if (!task.split) return write_result(problem, task.sequence, rows[at], result);
+  float* kept = split_result(problem.layer, task, task.part, at);
+  kept[0] = result.maximum, kept[1] = result.sum;
+  std::copy_n(result.values, problem.layer.head_size_v, kept + 2);
+}
+
+// In the order of the parts, so that the bits do not depend on which thread came last.
+void merge_split(const Problem& problem, const Task& task) {
+  const Layer& layer = problem.layer;
+  std::vector<Row> rows;
+  unfold(layer, task, rows);
+  for (size_t at = 0; at < rows.size(); ++at) {
+    float* values = split_result(layer, task, 0, at) + 2;
+    Partial merged{values, kLowest, 0};
+    for (int64_t part = 0; part < task.split->parts; ++part) {
+      merged.maximum = std::max(merged.maximum, split_result(layer, task, part, at)[0]);
+    }
+    for (int64_t part = 0; part < task.split->parts; ++part) {
+      const float* kept = split_result(layer, task, part, at);
+      const float weight = std::exp(kept[0] - merged.maximum);
+      merged.sum += weight * kept[1];
+      for (int64_t column = 0; column < layer.head_size_v; column += kLanes) {
+        store(values + column, fma(load(kept + 2 + column), splat(weight), part ? load(values + column) : Floats{}));
+      }
+    }
+    write_result(problem, task.sequence, rows[at], merged);
+  }
+}
+
+}  // namespace
+}  // namespace attn
