@@ -98,25 +98,27 @@ CASES: list[tuple[str, str, Callable[[], Work]]] = [
 ]
 
 
-def measure(work: Work, rounds: int, device: str) -> str:
+def measure(work: Work, backends: list[str], rounds: int, device: str) -> str:
     theirs = work.model.eval().to(device)
     # The weights are shared, so that neither side finds its own colder in the cache.
     shared = {id(each): each for each in itertools.chain(theirs.parameters(), theirs.buffers())}
-    ar.enable(ours := copy.deepcopy(theirs, dict(shared)))
-    rivals = [partial(work.run, model) for model in (theirs, ours, theirs)]
-    if theirs.dtype == torch.float32:
-        torch.testing.assert_close(rivals[1](), rivals[0](), atol=1e-3, rtol=1e-3)
-    else:
-        # In 16 bits any two kernels drift apart over the layers, so the yardstick is how far eager drifts.
-        (eager := copy.deepcopy(theirs, dict(shared))).set_attn_implementation("eager")
-        drift, usual = ((work.run(model) - rivals[0]()).norm() for model in (ours, eager))
-        assert drift <= 1.5 * usual, (drift, usual)
+    stock, ours = partial(work.run, theirs), []
+    for backend in backends:
+        ar.enable(model := copy.deepcopy(theirs, dict(shared)), backend)
+        ours.append(partial(work.run, model))
+        if theirs.dtype == torch.float32:
+            torch.testing.assert_close(work.run(model), stock(), atol=1e-3, rtol=1e-3)
+        else:
+            # In 16 bits any two kernels drift apart over the layers, so the yardstick is how far eager drifts.
+            (eager := copy.deepcopy(theirs, dict(shared))).set_attn_implementation("eager")
+            drift, usual = ((work.run(each) - stock()).norm() for each in (model, eager))
+            assert drift <= 1.5 * usual, (drift, usual)
     # A quick case can afford more rounds, and needs them.
-    (once,) = medians(rivals[:1], 1, device)
-    baseline, own, again = medians(rivals, max(rounds, min(20 * rounds, int(0.3 * rounds / once))), device)
+    (once,) = medians([stock], 1, device)
+    baseline, *times = medians([stock, *ours, stock], max(rounds, min(20 * rounds, int(0.3 * rounds / once))), device)
     # The profiler misses the release of a block that it did not see made, such as the cache of the step before.
-    peaks = " | ".join([f"{peak_bytes(each, device) / 1e6:,.0f} MB" for each in (rivals[0], *rivals[:2])][1:])
-    return f"{baseline / own:.2f}x | {baseline / again:.2f}x | {own * 1e3:,.1f} ms | {peaks}"
+    peaks = [f"{peak_bytes(each, device) / 1e6:,.0f} MB" for each in (stock, stock, ours[-1])][1:]
+    return " | ".join([*(f"{baseline / each:.2f}x" for each in times), f"{baseline * 1e3:,.1f} ms", *peaks])
 
 
 @torch.no_grad()
@@ -129,15 +131,18 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
 
     print(f"{machine(arguments.device)}; medians of at least {arguments.rounds} alternating rounds\n")
-    print(
-        "| Model | Baseline | Speed | Baseline against itself | Our time | Its peak | Our peak |\n" + "|---" * 7 + "|"
-    )
+    backends = ["cpu_simd", "torch_sdpa"] if "cpu_simd" in ar.available_backends(arguments.device) else ["auto"]
+    headers = ["Model", "Baseline", *(f"`{each}`" for each in backends), "Baseline against itself"]
+    headers += ["Its time", "Its peak", "Our peak"]
+    print(f"| {' | '.join(headers)} |\n" + "|---" * len(headers) + "|")
     for name, baseline, make in CASES:
         if arguments.only in name:
             torch.manual_seed(0)
             with torch.device(arguments.device):
                 work = make()
-            print(f"| {name} | {baseline} | {measure(work, arguments.rounds, arguments.device)} |", flush=True)
+            print(
+                f"| {name} | {baseline} | {measure(work, backends, arguments.rounds, arguments.device)} |", flush=True
+            )
 
 
 if __name__ == "__main__":

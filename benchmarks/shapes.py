@@ -52,9 +52,10 @@ SHAPES = [
     Shape(1, 1024, 1024, 4, 4, 128, {}),
     Shape(1, 1024, 1024, 2, 2, 256, {}),
     Shape(1, 1024, 1024, 1, 1, 512, {}),
+    Shape(1, 1024, 1024, 1, 1, 512, CAUSAL),
     Shape(1, 4096, 4096, 1, 1, 64, {}),
     Shape(1, 4096, 77, 8, 8, 40, {}),
-    Shape(1, 4096, 4, 8, 8, 64, {}),
+    *(Shape(1, 1024, kv_len, 8, 8, 64, {}) for kv_len in (1, 4, 16)),
     Shape(1, 1024, 1024, 8, 2, 128, CAUSAL),
     Shape(1, 1, 16, 9, 3, 64, CAUSAL),
     Shape(1, 1, 256, 12, 12, 64, CAUSAL),
@@ -63,7 +64,7 @@ SHAPES = [
     Shape(1, 1, 32768, 1, 1, 128, CAUSAL),
     Shape(1, 1, 8192, 32, 1, 128, CAUSAL),
     Shape(1, 1, 4096, 32, 32, 128, CAUSAL),
-    *(Shape(1, q_len, 2048, 8, 8, 64, {}) for q_len in (5, 8, 12, 16, 24)),
+    *(Shape(1, q_len, 2048, 8, 8, 64, {}) for q_len in (5, 12, 17, 24)),
     Shape(16, 1, 24, 8, 2, 64, {"form": "decode", "page_size": 1}),
     Shape(4, 1, 2048, 32, 8, 128, {"form": "decode", "page_size": 1}),
     Shape(4, 1, 2048, 32, 8, 128, {"form": "decode", "page_size": 16, "kv_dtype": "fp8_e4m3"}),
@@ -72,10 +73,13 @@ SHAPES = [
 ]
 
 
+def spec_of(shape: Shape, dtype: torch.dtype) -> ar.Spec:
+    sizes = {"num_heads": shape.heads, "num_kv_heads": shape.kv_heads, "head_size": shape.size}
+    return ar.Spec(**sizes, dtype=dtype, needs=["mask"] if shape.mask else [], **shape.options)
+
+
 def prepare(shape: Shape, dtype: torch.dtype, backends: list[str]) -> list[Callable[[], Tensor]]:
-    batch, q_len, kv_len, heads, kv_heads, size, options, mask = shape
-    needs = ["mask"] if mask else []
-    spec = ar.Spec(num_heads=heads, num_kv_heads=kv_heads, head_size=size, dtype=dtype, needs=needs, **options)
+    (batch, q_len, kv_len, heads, kv_heads, size, _, mask), spec = shape, spec_of(shape, dtype)
     layers = [ar.Attention(spec, backend, "cpu") for backend in backends]
     q = torch.randn(batch, q_len, heads, size, dtype=dtype)
     k, v = (torch.randn(batch, kv_len, kv_heads, each, dtype=dtype) for each in (size, spec.head_size_v))
@@ -121,7 +125,8 @@ def main() -> None:
             rivals[0]()
             times = 1 + int(2e-3 / (time.perf_counter() - start))
             baseline, ours = medians([partial(repeat, each, times) for each in rivals], arguments.rounds, "cpu")
-            cells.append(f"{baseline / ours:.2f}x")
+            chosen = ar.Attention(spec_of(shape, dtype), device="cpu").selection.backend == "cpu_simd"
+            cells.append(f"{baseline / ours:.2f}x" + ("" if chosen else ", not chosen"))
         print(f"| {shape} | {' | '.join(cells)} |", flush=True)
 
 

@@ -27,18 +27,23 @@ class FlushToZero {
   const unsigned before_ = _mm_getcsr();
 };
 
-int detect_instruction_sets() {
+int detect_features() {
   unsigned eax, ebx, ecx, edx;
   const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
   const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  return 1 | avx2 << 1 | (avx2 && __builtin_cpu_supports("avx512f")) << 2;
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f");
+  // AMX or AVX-512 arithmetic in each type. Not all compilers have names for these.
+  const unsigned first = __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) ? edx : 0;
+  const unsigned second = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) ? eax : 0;
+  const bool bfloat16 = (first >> 22 | second >> 5) & 1, float16 = (first >> 23 | second >> 21) & 1;
+  return 1 | avx2 << 1 | avx512 << 2 | bfloat16 << 3 | float16 << 4;
 }
 
 const Kernels* const kKernels[] = {&kPortableKernels, &kAvx2Kernels, &kAvx512Kernels};
 #else
 struct FlushToZero {};
 
-int detect_instruction_sets() { return 1; }
+int detect_features() { return 1; }
 
 const Kernels* const kKernels[] = {&kPortableKernels};
 #endif
@@ -83,7 +88,7 @@ const char* attend(const Problem& problem, ParallelFor parallel_for, int threads
 }  // namespace
 }  // namespace attn
 
-int attn_instruction_sets() { return attn::detect_instruction_sets(); }
+int attn_cpu_features() { return attn::detect_features(); }
 
 const char* attn_attend(const attn::Problem* problem, attn::ParallelFor parallel_for, int threads) {
   try {

@@ -20,9 +20,10 @@ constexpr int tile_width(int rows) { return rows == 4 && kRegisters == 16 ? 2 : 
 struct Group {
   const char* const* rows;
   int64_t offset;
+  int64_t keys;  // Later rows repeat the last key.
 
   template <class T>
-  INLINE const T* row(int key) const {
+  INLINE const T* row(int64_t key) const {
     return reinterpret_cast<const T*>(rows[key] + offset);
   }
 };
@@ -36,11 +37,13 @@ struct Operand {
   const char* const* later_rows;
   int64_t lead;
 
-  INLINE Group group(int64_t first, int64_t head) const { return {rows + first, head * head_bytes}; }
+  INLINE Group group(int64_t first, int64_t head) const {
+    return {rows + first, head * head_bytes, std::min<int64_t>(kGroupKeys, keys - first)};
+  }
 
   INLINE Group later_group(int64_t first, int64_t head) const {
     const bool wraps = head + lead >= heads;
-    return {later_rows + first + wraps * kGroupKeys, (head + lead - wraps * heads) * head_bytes};
+    return {later_rows + first + wraps * kGroupKeys, (head + lead - wraps * heads) * head_bytes, kGroupKeys};
   }
 };
 
@@ -112,7 +115,7 @@ INLINE void add_vectors(const float* weights, Group v, Group later, int64_t at, 
     for (int c = 0; c < kVectors; ++c) sums[r][c] = load(values + r * stride + c * kLanes);
   }
   UNROLL(2)
-  for (int key = 0; key < kGroupKeys; ++key) {
+  for (int64_t key = 0; key < v.keys; ++key) {
     UNROLL(4)
     for (size_t line = 0; line < kVectors * kLanes * sizeof(T); line += kCacheLine) {
       prefetch(later.rows[key], later.offset + at * sizeof(T) + line);
@@ -300,6 +303,7 @@ class Decode {
         start(task.sequence, rows_[head * task.rows.size() + std::min(row, task.rows.size() - 1)], head * rows + row);
       }
     }
+    scale(queries_, count * k_.size(), splat(query_factor(problem_)));
   }
 
   void start(const Sequence& sequence, Row row, int64_t at) {
@@ -313,7 +317,7 @@ class Decode {
       state.mask = mask_row(problem_, sequence, row);
       state.bias = at && state.mask == states_[at - 1].mask ? states_[at - 1].bias : bias_ + at * kDecodeKeys;
     }
-    read_query(problem_, sequence, row, queries_ + at * k_.size());
+    read(problem_.q, query_row(problem_, sequence, row), problem_.layer.head_size, queries_ + at * k_.size());
     k_.align_tail(queries_ + at * k_.size());
   }
 
@@ -351,7 +355,7 @@ class Decode {
     highest = max_of_lanes(highest);
     if (highest[0] != state.maximum) {
       const Floats keep = exp(state.maximum - highest);
-      for (int64_t at = 0; at < v_.size(); at += kLanes) store(values + at, load(values + at) * keep);
+      scale(values, v_.size(), keep);
       state.sums *= keep;
       state.maximum = highest[0];
     }

@@ -165,9 +165,9 @@ class Prefill {
       if (const size_t later = panel.rows.begin + at + kRowsAhead; later < rows_.size()) {
         prefetch_row(problem_.q, query_row(problem_, sequence, rows_[later]));
       }
-      read_query(problem_, sequence, row, staging_ + lane * size_);
+      read(problem_.q, query_row(problem_, sequence, row), layer_.head_size, staging_ + lane * size_);
       if (lane == kLanes - 1) {
-        transpose(staging_, size_, kLanes, size_, panel.queries + v * kLanes, kPanelRows);
+        transpose(staging_, size_, kLanes, size_, panel.queries + v * kLanes, kPanelRows, query_factor(problem_));
         panel.maximum[v] = splat(kLowest);
         panel.sum[v] = Floats{};
       }

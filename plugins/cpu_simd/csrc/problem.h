@@ -54,8 +54,8 @@ using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, void 
 
 extern "C" {
 
-// Bit i is set if this CPU runs instruction set i.
-[[gnu::visibility("default")]] int attn_instruction_sets();
+// Bit i is set if this CPU runs instruction set i. The next two say that it multiplies bfloat16 and float16 itself.
+[[gnu::visibility("default")]] int attn_cpu_features();
 
 // Returns null, or a message that lasts until this thread's next call.
 [[gnu::visibility("default")]] const char* attn_attend(const attn::Problem*, attn::ParallelFor, int threads);

@@ -35,12 +35,10 @@ INLINE int64_t output_index(const Problem& problem, const Sequence& sequence, Ro
   return (sequence.batch * problem.q.size[1] + sequence.q_start + row.query) * problem.layer.heads + row.head;
 }
 
-// Scaled, so that its product with a stored key is the score, or under a soft cap twice the argument of tanh.
-INLINE void read_query(const Problem& problem, const Sequence& sequence, Row row, float* to) {
+// With this, a query's product with a stored key is the score, or under a soft cap twice the argument of tanh.
+INLINE float query_factor(const Problem& problem) {
   const Layer& layer = problem.layer;
-  const float factor = static_cast<float>(layer.scale * problem.k_scale * (layer.softcap ? 2 / layer.softcap : 1));
-  read(problem.q, query_row(problem, sequence, row), layer.head_size, to);
-  for (int64_t at = 0; at < layer.head_size; at += kLanes) store(to + at, load(to + at) * factor);
+  return static_cast<float>(layer.scale * problem.k_scale * (layer.softcap ? 2 / layer.softcap : 1));
 }
 
 INLINE const char* mask_row(const Problem& problem, const Sequence& sequence, Row row) {

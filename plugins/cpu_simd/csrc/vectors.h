@@ -65,6 +65,10 @@ INLINE Floats swap_lanes(Floats values, std::index_sequence<kLane...>) {
   return shuffle<(kLane ^ kDistance)...>(values, values);
 }
 
+INLINE void scale(float* values, int64_t count, Floats factor) {
+  for (int64_t at = 0; at < count; at += kLanes) store(values + at, load(values + at) * factor);
+}
+
 // Each lane gets the largest of all.
 template <int kDistance = kLanes / 2>
 INLINE Floats max_of_lanes(Floats values) {
@@ -120,13 +124,14 @@ INLINE void unzip_and_store(const Floats (&rows)[kLanes], float* to, int64_t str
   }
 }
 
-// Of a matrix whose sides are multiples of kLanes.
-void transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
+// Of a matrix whose sides are multiples of kLanes, times a factor.
+INLINE void transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns, float* to,
+                      int64_t to_stride, float factor = 1) {
   for (int64_t row = 0; row < rows; row += kLanes) {
     for (int64_t column = 0; column < columns; column += kLanes) {
       Floats square[kLanes];
       UNROLL(16)
-      for (int at = 0; at < kLanes; ++at) square[at] = load(from + (row + at) * from_stride + column);
+      for (int at = 0; at < kLanes; ++at) square[at] = load(from + (row + at) * from_stride + column) * factor;
       unzip_and_store<1>(square, to + column * to_stride + row, to_stride);
     }
   }

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from attn_registry import AttentionError, Setup
 from attn_registry.toolkit import Call, Kernel, Result, Shortcut
@@ -17,12 +16,15 @@ _NO_LAYOUT = bytes(LAYOUT.size)
 
 
 class CpuSimd(Kernel):
+    """Runs every form as one call of the library, which reads the lengths itself and so needs no plan."""
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         spec, instruction_set = self.spec, str(setup.variant).removeprefix("cpu_")
-        if instruction_set not in library.instruction_sets():
-            raise AttentionError(f"This CPU does not run {instruction_set}. Ask for 'cpu_simd', which picks what it does.")
-        self._attend = library.load().attn_attend
+        if instruction_set not in library.cpu_features():
+            raise AttentionError(
+                f"This CPU does not run {instruction_set}. Ask for 'cpu_simd', which picks what it does."
+            )
         pattern = spec.pattern
         # No sequence is this long, and a larger number would overflow.
         bounds = (-1 if each is None else min(each, 2**31) for each in (pattern.left, pattern.right, pattern.chunk))
@@ -45,19 +47,17 @@ class CpuSimd(Kernel):
         else:
             indices = call.batch.device
             tensors += [indices.cu_seqlens_q, indices.cu_seqlens_k, indices.kv_lens, indices.page_table]
-        self._launch(self._describe(call), tensors)
+        _attend(self._describe(call) + ADDRESSES.pack(*[0 if each is None else each.data_ptr() for each in tensors]))
         return out, lse
 
     def shortcut(self, call: Call) -> Shortcut:
         described, shape = self._describe(call), (*call.q.shape[:-1], self.spec.head_size_v)
-        attend, pack, unused = self._attend, ADDRESSES.pack, (0,) * 8
+        unused = (0,) * 8
 
         def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             _refuse_tracing()
             out = q.new_empty(shape)
-            addresses = pack(q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), *unused)
-            if error := attend(described + addresses, PARALLEL_FOR, torch.get_num_threads()):
-                raise AttentionError(error.decode())
+            _attend(described + ADDRESSES.pack(q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), *unused))
             return out
 
         return run
@@ -73,10 +73,10 @@ class CpuSimd(Kernel):
         numbers = NUMBERS.pack(sequences, call.k_scale, call.v_scale)
         return b"".join((self._layer, _layout(call.q), _layout(call.k), _layout(call.v), mask, table, numbers))
 
-    def _launch(self, described: bytes, tensors: list[Tensor | None]) -> None:
-        addresses = ADDRESSES.pack(*[0 if each is None else each.data_ptr() for each in tensors])
-        if error := self._attend(described + addresses, PARALLEL_FOR, torch.get_num_threads()):
-            raise AttentionError(error.decode())
+
+def _attend(problem: bytes) -> None:
+    if error := library.load().attn_attend(problem, PARALLEL_FOR, torch.get_num_threads()):
+        raise AttentionError(error.decode())
 
 
 def _layout(tensor: Tensor) -> bytes:
@@ -99,7 +99,7 @@ def _refuse_tracing() -> None:
         torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or (torch._C._len_torch_dispatch_stack() and get_proxy_mode())
+        or (torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY))
     ):
         raise AttentionError(
             "cpu_simd cannot run under torch.jit.trace, make_fx, torch.func or forward-mode gradients. "

@@ -29,7 +29,7 @@ def load() -> ctypes.CDLL:
     return library
 
 
-def instruction_sets() -> list[str]:
-    """Those that this CPU runs."""
-    bits = load().attn_instruction_sets()
-    return [name for bit, name in enumerate(INSTRUCTION_SETS) if bits >> bit & 1]
+def cpu_features() -> list[str]:
+    """The instruction sets that this CPU runs, and the 16-bit dtypes that it multiplies natively."""
+    bits = load().attn_cpu_features()
+    return [name for bit, name in enumerate((*INSTRUCTION_SETS, "bfloat16", "float16")) if bits >> bit & 1]

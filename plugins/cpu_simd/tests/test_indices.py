@@ -1,0 +1,61 @@
+"""A device plan's values reach the kernels unchecked. A wrong one must be an error, and never a stray read."""
+
+import pytest
+import torch
+
+import attn_registry as ar
+from attn_registry import reference
+
+
+def attend(backend, q, k, v, window=None, **step):
+    form = "varlen" if "cu_seqlens_k" in step else "prefill"
+    spec = ar.Spec(form=form, num_heads=2, head_size=16, dtype="float32", window=window)
+    layer = ar.Attention(spec, backend, "cpu")
+    step = {name: torch.as_tensor(values) for name, values in step.items()}
+    return layer(q, k, v, layer.plan(**step, max_q_len=64, max_kv_len=8))
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"page_table": [[0, 1], [2, 4]]}, r"page_table\[1, 1\] is 4, but the cache has 4 pages"),
+        ({"page_table": [[-1, 1], [2, 3]]}, r"page_table\[0, 0\] is -1"),
+        ({"page_table": [[0, 2**32 + 1], [2, 3]]}, r"page_table\[0, 1\] is 4294967297"),
+        ({"kv_lens": [8, 9]}, r"kv_lens\[1\] is 9, but page_table has room for 2 pages of 4"),
+        ({"kv_lens": [2**31 - 1, 5]}, r"kv_lens\[0\] is 2147483647"),
+        ({"kv_lens": [-3, 5]}, r"kv_lens\[0\] is -3"),
+        ({"cu_seqlens_q": [-1, 1, 3]}, "cu_seqlens_q must start at 0, not at -1"),
+        ({"cu_seqlens_q": [0, 2, 1]}, "cu_seqlens_q falls from 2 to 1"),
+        ({"cu_seqlens_q": [0, 1, 4]}, r"cu_seqlens_q\[2\] is 4, but its tensor has only 3 tokens"),
+    ],
+)
+def test_wrong_paged_indices(backend, wrong, message):
+    step = {"page_table": [[0, 1], [2, 3]], "kv_lens": [8, 5], "cu_seqlens_q": [0, 1, 3]} | wrong
+    with pytest.raises(ar.AttentionError, match=message):
+        attend(backend, torch.ones(3, 2, 16), *torch.ones(2, 4, 4, 2, 16), **step)
+
+
+@pytest.mark.parametrize("offsets", [[0, 3, 7], [0, -2, 6], [1, 3, 6]])
+def test_wrong_packed_offsets(backend, offsets):
+    with pytest.raises(ar.AttentionError, match="cu_seqlens_k"):
+        attend(backend, *torch.ones(3, 6, 2, 16), cu_seqlens_q=[0, 3, 6], cu_seqlens_k=offsets)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_unreached_entries_and_slots_may_hold_anything(backend, dtype):
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(4, 2, 16), torch.randn(2, 3, 4, 2, 16)
+    step = {"kv_lens": [7, 8, 2], "cu_seqlens_q": [0, 1, 1, 3]}
+    expected, _ = reference.paged_attention(q[:3], k, v, [[0, 2], [0, 0], [1, 0]], **step, window=(1, 0))
+    for cache in (k, v):
+        cache[0] = cache[1, 2:] = cache[2, 0] = cache[2, 3] = torch.nan
+    # Behind the window, of a request without queries, and past a request's end. The table is stored by columns.
+    table = torch.tensor([[-7, 99, 1], [2, 99, 2**31 - 1]], dtype=dtype).T
+    out = attend(backend, q, k, v, window=(1, 0), page_table=table, **step)
+    torch.testing.assert_close(out, torch.cat([expected.float(), torch.zeros(1, 2, 16)]))
+
+
+def test_a_length_beyond_32_bits_is_refused():
+    q = torch.ones(1, 1, 1, 16)
+    with pytest.raises(ar.AttentionError, match="positions have 32 bits"):
+        ar.attention(q, *[q.expand(1, 2**31, 1, 16)] * 2, backend="cpu_simd")
