@@ -5,12 +5,25 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: run check test test-models test-upstream upstream lint bench docs test-cuda-build
+# cpu_simd lies beside the environment, because the tests and the manual's examples expect the built-in backends alone.
+CPU_SIMD := $(VENV)/cpu_simd
+CPU_SIMD_FILES := $(wildcard $(addprefix plugins/cpu_simd/,*.toml setup.py csrc/* src/*/*.py))
+CPP_FILES := $(wildcard plugins/cpu_simd/csrc/* plugins/cpu_simd/tests/*.cpp)
+WITH_CPU_SIMD := PYTHONPATH=$(abspath $(CPU_SIMD))
 
-run: $(VENV)/.base
-	$(BIN)/attn-registry list
+.PHONY: run cpu-simd check test test-cpu-simd test-models test-upstream upstream lint bench docs test-cuda-build
+
+run: cpu-simd
+	$(WITH_CPU_SIMD) $(BIN)/attn-registry list
 	$(BIN)/attn-registry explain --platform h100 --form decode --num-kv-heads 8 --kv-dtype fp8_e4m3
-	$(BIN)/python examples/tour.py
+	$(WITH_CPU_SIMD) $(BIN)/python examples/tour.py
+
+cpu-simd: $(VENV)/.base
+	@if ! command -v $(firstword $(CXX)) > /dev/null; then \
+		echo "Going on without cpu_simd, the fastest CPU backend: it needs a C++ compiler, and $(CXX) is missing."; \
+	elif ! $(MAKE) --no-print-directory --silent $(CPU_SIMD)/.built; then \
+		echo "Going on without cpu_simd, the fastest CPU backend: it did not build. It needs GCC 12 or Clang 14."; \
+	fi
 
 # For use while editing. It leaves out what downloads, builds, compiles or starts other processes.
 check: lint
@@ -18,6 +31,10 @@ check: lint
 
 test: lint upstream
 	$(PYTEST) $(ARGS)
+
+# The deep kit on each instruction set, and more builds: Clang, ThreadSanitizer, and Arm under qemu.
+test-cpu-simd: $(VENV)/.dev $(CPU_SIMD)/.built
+	$(WITH_CPU_SIMD) $(BIN)/python -m pytest plugins/cpu_simd/tests -rs --deep $(ARGS)
 
 # A tiny model of every Transformers type, against eager attention. `make test` runs a fixed sample.
 test-models: $(VENV)/.dev
@@ -34,11 +51,14 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 
-bench: $(VENV)/.dev
+bench: $(VENV)/.dev $(CPU_SIMD)/.built
+	$(INSTALL) onnx onnxruntime
 	$(BIN)/python benchmarks/gpu.py
-	$(BIN)/python benchmarks/forms.py
-	$(BIN)/python benchmarks/models.py
+	$(WITH_CPU_SIMD) $(BIN)/python benchmarks/forms.py
+	$(WITH_CPU_SIMD) $(BIN)/python benchmarks/shapes.py
+	$(WITH_CPU_SIMD) $(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/parallel.py
 
@@ -60,6 +80,12 @@ $(VENV)/.base: pyproject.toml constraints.txt
 
 $(VENV)/.dev: $(VENV)/.base
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+$(CPU_SIMD)/.built: $(CPU_SIMD_FILES) | $(VENV)/.base
+	@echo "Compiling cpu_simd, which takes about half a minute."
+	rm -rf $(CPU_SIMD)
+	$(INSTALL) --no-deps --target $(CPU_SIMD) plugins/cpu_simd/
 	touch $@
 
 .venv-cuda/.dev: pyproject.toml

@@ -1,11 +1,13 @@
 """Draws speed.svg from the tables of performance.md, so that the two cannot disagree."""
 
+from itertools import product
 from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
 
 HERE = Path(__file__).parent
+BACKENDS = ("cpu_simd", "torch_sdpa")
 
 #: The start of a row in those tables, and its label in the chart.
 HEADLINES = {
@@ -22,17 +24,27 @@ HEADLINES = {
 }
 
 
-def ratios() -> dict[str, str]:
-    rows = [line.strip("| ").split(" | ") for line in (HERE / "performance.md").read_text().splitlines() if "|" in line]
-    return {label: next(row[2] for row in rows if row[0].startswith(start)) for start, label in HEADLINES.items()}
+def ratios() -> dict[tuple[str, str], str]:
+    """By backend and label, each from the first row that fits."""
+    found: dict[tuple[str, str], str] = {}
+    for table in (HERE / "performance.md").read_text().split("\n\n"):
+        headers, *rows = (line.strip("| ").split(" | ") for line in table.splitlines())
+        for backend, row, (start, label) in product(BACKENDS, rows, HEADLINES.items()):
+            if f"`{backend}`" in headers and row[0].startswith(start):
+                found.setdefault((backend, label), row[headers.index(f"`{backend}`")])
+    return {key: found[key] for key in product(BACKENDS, HEADLINES.values())}
 
 
 def main() -> None:
-    found, figure = ratios(), Figure(figsize=(7, 3.6), layout="constrained")
-    axes = figure.add_subplot()
-    colours = ["C1" if label.startswith("whole") else "C0" for label in found]
-    bars = axes.barh(list(found), [float(each.removesuffix("x")) for each in found.values()], color=colours)
-    axes.bar_label(bars, list(found.values()), padding=3)
+    found, figure = ratios(), Figure(figsize=(7, 5), layout="constrained")
+    axes, labels = figure.add_subplot(), list(HEADLINES.values())
+    for backend, shift in zip(BACKENDS, (-0.2, 0.2), strict=True):
+        texts = [found[backend, label] for label in labels]
+        widths = [float(each.removesuffix("x")) for each in texts]
+        bars = axes.barh([at + shift for at in range(len(labels))], widths, height=0.4, label=backend)
+        axes.bar_label(bars, texts, padding=3, fontsize=8)
+    axes.set_yticks(range(len(labels)), labels)
+    axes.legend(loc="lower right", frameon=False)
     axes.axvline(1, color="grey", linewidth=1, linestyle=":")
     axes.invert_yaxis()
     axes.margins(x=0.1)

@@ -1,6 +1,9 @@
 """The packages under plugins/ are really installed: they join, pass their own tests, and go again."""
 
 import json
+import os
+import shutil
+from unittest import mock
 
 import pytest
 
@@ -8,7 +11,11 @@ from sandbox import ROOT, Sandbox, copy_of_checkout
 
 pytestmark = pytest.mark.slow
 
-PACKAGES = {"flex_attention": "attn-registry-flex", "tutorial": "attn-registry-tutorial"}
+PACKAGES = {
+    "cpu_simd": "attn-registry-cpu-simd",
+    "flex_attention": "attn-registry-flex",
+    "tutorial": "attn-registry-tutorial",
+}
 
 EVERYWHERE = """
 import multiprocessing, sys
@@ -24,7 +31,8 @@ if __name__ == "__main__":
     spec = ar.Spec(num_heads=8, head_size=64, dtype="bfloat16", causal=True, window=(255, 0))
     assert ar.select(spec, "tutorial/Flex/auto").backend == ar.AttentionBackendEnum.FLEX_ATTENTION
     assert ar.select(spec, "auto", allowed=["flex", "torch_sdpa"], platform="h100").backend == "flex_attention"
-    assert ar.select(spec, "auto", platform="cpu").backend == "torch_sdpa"
+    assert ar.select(spec, "auto", platform="cpu").backend == "cpu_simd"
+    assert ar.select(spec.replace(needs=["grad"]), "auto", platform="cpu").backend == "torch_sdpa"
     with ar.use(components="draft=flex-attention"):
         assert ar.select(spec, component="draft").backend == "flex_attention"
     assert "torch" not in sys.modules
@@ -37,6 +45,8 @@ if __name__ == "__main__":
 def box(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plugins")
     checkout, made = copy_of_checkout(folder / "checkout"), Sandbox(folder / "box")
+    # What an earlier `make run` compiled would be used again.
+    shutil.rmtree(checkout / "plugins/cpu_simd/build", ignore_errors=True)
     made.install(checkout)
     made.checkout = checkout
     return made
@@ -45,7 +55,8 @@ def box(tmp_path_factory):
 @pytest.fixture
 def installed(box):
     if not listed(box) >= PACKAGES.keys():
-        box.install(*(box.checkout / "plugins" / name for name in PACKAGES))
+        with mock.patch.dict(os.environ, CXXFLAGS="-Wall -Wextra -Werror"):
+            box.install(*(box.checkout / "plugins" / name for name in PACKAGES))
     return box
 
 

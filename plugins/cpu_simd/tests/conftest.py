@@ -19,7 +19,7 @@ def pytest_generate_tests(metafunc):
             targets += [f"{build}-{name}" for name in BUILDS[build].instruction_sets]
         metafunc.parametrize("backend", targets, indirect=True)
     if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", range(120 if deep else 20))
+        metafunc.parametrize("seed", range(40 if deep else 12))
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -64,9 +65,9 @@ expected = attend(*tensors)
 if (child := os.fork()) == 0:
     signal.alarm(60)
     os._exit(0 if torch.allclose(attend(*tensors), expected) else 1)
-print(os.waitpid(child, 0)[1], torch.equal(attend(*tensors), expected))
+print(os.waitpid(child, 0)[1], torch.equal(attend(*tensors), expected), torch.get_num_threads())
 """
-    assert printed_by(program) == ["0", "True"]
+    assert printed_by(program) == ["0", "True", "3"]
 
 
 @linux_only
@@ -135,8 +136,9 @@ def with_a_tangent(function, q):
         lambda function, q: make_fx(function)(q),
         lambda function, q: torch.vmap(function)(q[None]),
         with_a_tangent,
+        lambda function, q: function(FakeTensorMode().from_tensor(q)),
     ],
-    ids=["jit", "make_fx", "vmap", "forward_ad"],
+    ids=["jit", "make_fx", "vmap", "forward_ad", "fake"],
 )
 def test_a_tracer_that_would_miss_the_kernel_gets_an_error(trace):
     attn, q = layer(), torch.ones(1, 4, 2, 16)

@@ -13,6 +13,7 @@ from .threads import PARALLEL_FOR
 
 _DTYPE_CODES = {getattr(torch, name): code for code, name in enumerate(library.DTYPES)}
 _NO_LAYOUT = bytes(LAYOUT.size)
+_PYTHON = torch._C.DispatchKey.Python
 
 
 class CpuSimd(Kernel):
@@ -37,7 +38,6 @@ class CpuSimd(Kernel):
         )
 
     def run(self, call: Call) -> Result:
-        _refuse_tracing()
         q, rows = call.q, call.q.shape[:-1]
         out = q.new_empty((*rows, self.spec.head_size_v)) if call.out is None else call.out
         lse = q.new_empty(rows, dtype=torch.float32) if call.return_lse else None
@@ -47,6 +47,7 @@ class CpuSimd(Kernel):
         else:
             indices = call.batch.device
             tensors += [indices.cu_seqlens_q, indices.cu_seqlens_k, indices.kv_lens, indices.page_table]
+        _require_plain(*tensors)
         _attend(self._describe(call) + ADDRESSES.pack(*[0 if each is None else each.data_ptr() for each in tensors]))
         return out, lse
 
@@ -55,8 +56,8 @@ class CpuSimd(Kernel):
         unused = (0,) * 8
 
         def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            _refuse_tracing()
             out = q.new_empty(shape)
+            _require_plain(q, k, v, out)
             _attend(described + ADDRESSES.pack(q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), *unused))
             return out
 
@@ -93,8 +94,15 @@ def _floats(values: Tensor | None) -> Tensor | None:
     return None if values is None else values.float().contiguous()
 
 
-def _refuse_tracing() -> None:
-    """These follow torch's operators. They would see an empty output being made, and nothing else."""
+def _require_plain(*tensors: Tensor | None) -> None:
+    """Refuses what works by following torch's operators, which would see an empty output made and nothing else."""
+    for tensor in tensors:
+        # Such a subclass may have no memory behind its address.
+        if type(tensor) is not Tensor and tensor is not None and torch._C._dispatch_keys(tensor).has(_PYTHON):
+            raise AttentionError(
+                f"cpu_simd reads memory directly, and cannot take a {type(tensor).__name__}. "
+                "Pass plain tensors, or ask for the backend 'torch_sdpa'."
+            )
     if (
         torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
