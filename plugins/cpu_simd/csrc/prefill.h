@@ -13,8 +13,8 @@ namespace {
 constexpr int kPanelVectors = kRegisters / 8, kPanelRows = kPanelVectors * kLanes;
 
 constexpr int64_t kPrefillKeys = 96;
-// Loops that only copy rows prefetch this many ahead.
-constexpr int64_t kRowsAhead = 8;
+// Loops that only copy rows prefetch this many ahead, unless q and k are small enough to be in the cache already.
+constexpr int64_t kRowsAhead = 8, kCachedElements = 64 << 10;
 
 // Fetches the next block while this one is computed, a few keys between two tiles.
 struct Prefetcher {
@@ -86,6 +86,7 @@ class Prefill {
       : problem_(problem),
         layer_(problem.layer),
         scoring_(problem),
+        cold_(problem.q.elements() + problem.k.elements() > kCachedElements),
         size_(round_up(layer_.head_size, kLanes)),
         size_v_(round_up(layer_.head_size_v, kLanes)),
         k_stride_(odd_lines(size_)),
@@ -162,7 +163,7 @@ class Prefill {
         panel.mask_rows[at] = mask_row(problem_, sequence, row);
         panel.one_mask_row &= panel.mask_rows[at] == panel.mask_rows[0];
       }
-      if (const size_t later = panel.rows.begin + at + kRowsAhead; later < rows_.size()) {
+      if (const size_t later = panel.rows.begin + at + kRowsAhead; cold_ && later < rows_.size()) {
         prefetch_row(problem_.q, query_row(problem_, sequence, rows_[later]));
       }
       read(problem_.q, query_row(problem_, sequence, row), layer_.head_size, staging_ + lane * size_);
@@ -187,7 +188,7 @@ class Prefill {
   // Once for all panels, as floats. In place, rows 2 or 4 KB apart would share a few cache sets.
   void copy(const Block& block) {
     for (int64_t at = 0; at < block.keys.size(); ++at) {
-      if (at + kRowsAhead < block.keys.size()) {
+      if (cold_ && at + kRowsAhead < block.keys.size()) {
         prefetch_row(problem_.k, block.k[at + kRowsAhead]);
         prefetch_row(problem_.v, block.v[at + kRowsAhead]);
       }
@@ -288,7 +289,7 @@ class Prefill {
       const int64_t v = at / kLanes, lane = at % kLanes;
       if (lane == 0) transpose(panel.values + at, kPanelRows, size_v_, kLanes, staging_, size_v_);
       const size_t row = panel.rows.begin + at;
-      if (row + kRowsAhead < rows_.size()) prefetch_output(problem_, task.sequence, rows_[row + kRowsAhead]);
+      if (cold_ && row + kRowsAhead < rows_.size()) prefetch_output(problem_, task.sequence, rows_[row + kRowsAhead]);
       const Partial result{staging_ + lane * size_v_, panel.maximum[v][lane], panel.sum[v][lane]};
       finish_row(problem_, task, rows_, row, result);
     }
@@ -297,6 +298,7 @@ class Prefill {
   const Problem& problem_;
   const Layer& layer_;
   const Scoring scoring_;
+  const bool cold_;
   const int64_t size_, size_v_;  // In whole vectors.
   const int64_t k_stride_, v_stride_;
   std::vector<Row> rows_;

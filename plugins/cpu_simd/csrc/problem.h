@@ -23,6 +23,8 @@ struct Layer {
 struct Layout {
   Dtype dtype;
   int64_t size[4], stride[4];
+
+  int64_t elements() const { return size[0] * size[1] * size[2] * size[3]; }
 };
 
 // An address is null where the call has no such tensor.

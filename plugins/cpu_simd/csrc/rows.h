@@ -82,7 +82,8 @@ class Scoring {
     if (softcap_) score = tanh_of_half(score) * softcap_;
     if (alibi_) score = fma(-queries.slope, abs(__builtin_convertvector(queries.position - key, Floats)), score);
     if (masked_) score = load(bias + at) == -kInfinity ? splat(-kInfinity) : score + load(bias + at);
-    return !at_edge ? score : (queries.begin <= key) & (key < queries.end) ? score : splat(-kInfinity);
+    if (at_edge) score = ((queries.begin <= key) & (key < queries.end)) ? score : splat(-kInfinity);
+    return score;
   }
 
  private:

@@ -156,7 +156,8 @@ Schedule make_schedule(const Problem& problem, int threads, int64_t few_rows) {
   threads = static_cast<int>(std::clamp<double>(estimate / kCostPerThread, 1, threads));
   const int64_t wanted = ceil_div(threads, sequences.size());
   for (const Sequence& each : sequences) {
-    if (each.q_len * layer.group <= few_rows) {
+    // Over a short run of keys, copying them costs the prefill kernel less than the decode kernel loses on its sums.
+    if (each.q_len * layer.group <= std::clamp(each.kv_len / 2, few_rows / 2, few_rows)) {
       add_decode_tasks(problem, each, wanted, schedule.tasks);
     } else {
       add_prefill_tasks(layer, each, wanted, schedule.tasks);

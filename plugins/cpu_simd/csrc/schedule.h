@@ -90,7 +90,7 @@ struct BadInput {
   std::string message;
 };
 
-// Sequences with up to `few_rows` rows go to the decode kernel. Throws BadInput.
+// Only sequences with up to `few_rows` rows go to the decode kernel. Throws BadInput.
 Schedule make_schedule(const Problem& problem, int threads, int64_t few_rows);
 
 // What the threads of one call share.
