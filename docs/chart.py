@@ -25,22 +25,22 @@ HEADLINES = {
 
 
 def ratios() -> dict[tuple[str, str], str]:
-    """By backend and label, each from the first row that fits."""
+    """By backend and label, each from the first row that fits. Empty cells are left out."""
     found: dict[tuple[str, str], str] = {}
     for table in (HERE / "performance.md").read_text().split("\n\n"):
         headers, *rows = (line.strip("| ").split(" | ") for line in table.splitlines())
         for backend, row, (start, label) in product(BACKENDS, rows, HEADLINES.items()):
             if f"`{backend}`" in headers and row[0].startswith(start):
                 found.setdefault((backend, label), row[headers.index(f"`{backend}`")])
-    return {key: found[key] for key in product(BACKENDS, HEADLINES.values())}
+    return {key: found[key] for key in product(BACKENDS, HEADLINES.values()) if found[key]}
 
 
 def main() -> None:
     found, figure = ratios(), Figure(figsize=(7, 5), layout="constrained")
     axes, labels = figure.add_subplot(), list(HEADLINES.values())
     for backend, shift in zip(BACKENDS, (-0.2, 0.2), strict=True):
-        texts = [found[backend, label] for label in labels]
-        widths = [float(each.removesuffix("x")) for each in texts]
+        texts = [found.get((backend, label), "") for label in labels]
+        widths = [float(each.removesuffix("x") or 0) for each in texts]
         bars = axes.barh([at + shift for at in range(len(labels))], widths, height=0.4, label=backend)
         axes.bar_label(bars, texts, padding=3, fontsize=8)
     axes.set_yticks(range(len(labels)), labels)
