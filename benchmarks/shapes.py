@@ -55,7 +55,7 @@ SHAPES = [
     Shape(1, 1024, 1024, 1, 1, 512, CAUSAL),
     Shape(1, 4096, 4096, 1, 1, 64, {}),
     Shape(1, 4096, 77, 8, 8, 40, {}),
-    *(Shape(1, 1024, kv_len, 8, 8, 64, {}) for kv_len in (1, 4, 16)),
+    *(Shape(1, 1024, kv_len, 8, 8, 64, {}) for kv_len in (1, 2, 4, 16)),
     Shape(1, 1024, 1024, 8, 2, 128, CAUSAL),
     Shape(1, 1, 16, 9, 3, 64, CAUSAL),
     Shape(1, 1, 256, 12, 12, 64, CAUSAL),

@@ -82,6 +82,15 @@ def test_long_keys_are_split_among_threads_with_the_same_bits_each_time(backend,
     assert not torch.equal(split, unsplit)
 
 
+@pytest.mark.parametrize("kv_len", [1, 2, 3, 4])
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (1, 0)}, {"sinks": torch.arange(4.0)}], ids=str)
+def test_many_queries_over_few_keys(backend, kv_len, options):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(2, 70, 4, 20), torch.randn(2, kv_len, 2, 20), torch.randn(2, kv_len, 2, 36)
+    q[0, -1] = math.nan
+    assert_exact(backend, q, k, v, **options)
+
+
 def test_more_rows_than_one_task_takes(backend):
     torch.manual_seed(0)
     q, (k, v) = torch.randn(1, 400, 3, 16), torch.randn(2, 1, 380, 1, 16)
