@@ -10,6 +10,7 @@ from diffusers.models.attention_processor import Attention, AttnProcessor, AttnP
 from transformers import CLIPTextConfig, CLIPTextModel
 
 import attn_registry as ar
+from accuracy import Baseline, gradients, loss_of
 from imaginary import backend, registry
 from tiny import TEXT, without_masks
 
@@ -120,20 +121,22 @@ def pipeline():
 def picture(pipe):
     text = pipe.text_encoder(torch.tensor([[1, 5, 6, 2]]))[0]
     options = {"num_inference_steps": 2, "guidance_scale": 1, "output_type": "pt", "height": 8, "width": 8}
-    return pipe(prompt_embeds=text, generator=torch.Generator().manual_seed(0), **options).images
+    return pipe(
+        prompt_embeds=text, latents=torch.randn(1, 4, 8, 8, generator=torch.Generator().manual_seed(0)), **options
+    ).images
 
 
 @pytest.mark.parametrize("build", [flux, wan, qwen_image, unet, sd3, vae, wan_vae])
-def test_outputs_and_gradients_are_unchanged_and_every_layer_comes_to_us(build, monkeypatch):
-    def result():
-        out = model(**inputs)[0]
-        return out, torch.autograd.grad(out.square().sum(), list(model.parameters()), materialize_grads=True)
+def test_outputs_and_gradients_are_unchanged_and_every_layer_comes_to_us(build):
+    def result(own):
+        out = own(**inputs)[0]
+        return out, gradients(loss_of(out), own)
 
     model, inputs = build()
-    expected, before = result(), [sorted(vars(each)) for each in model.modules()]
+    native, before = Baseline(model, result), [sorted(vars(each)) for each in model.modules()]
     with ar.enable(model), torch.profiler.profile() as profile:
-        torch.testing.assert_close(result(), expected, atol=1e-4, rtol=1e-3)
-        torch.testing.assert_close(copy.deepcopy(model)(**inputs)[0], expected[0])
+        native.check(model)
+        native.check(copy.deepcopy(model))
     # Our CPU path calls the kernel itself, so the public function would be a layer that went past us.
     assert "aten::scaled_dot_product_attention" not in {each.key for each in profile.key_averages()}
     assert [sorted(vars(each)) for each in model.modules()] == before
@@ -171,26 +174,26 @@ def test_a_patch_of_diffusers_code_is_not_skipped(owner, name, monkeypatch):
     model, inputs = unet()
     original = getattr(owner, name)
     monkeypatch.setattr(owner, name, functools.wraps(original)(lambda *a, **k: 2 * original(*a, **k)))
-    expected = model(**inputs)[0]
+    native = Baseline(model, lambda own: own(**inputs)[0])
     with ar.enable(model):
-        torch.testing.assert_close(model(**inputs)[0], expected)
+        native.check(model)
 
 
 @torch.no_grad()
 def test_diffusers_still_sifts_the_arguments_that_are_not_its_processors():
     model, inputs = unet()
-    expected, depths = model(**inputs)[0], watch_modes(model)
+    native, depths = Baseline(model, lambda own: own(**inputs)[0]), watch_modes(model)
     with ar.enable(model):
-        torch.testing.assert_close(model(**inputs, cross_attention_kwargs={"other": 1})[0], expected)
+        native.check_result(model(**inputs, cross_attention_kwargs={"other": 1})[0])
     assert set(depths) == {1}
 
 
 @torch.no_grad()
 def test_padding_in_mid_row_reaches_a_backend_without_masks():
     model, inputs = qwen_image()
-    expected = model(**inputs)[0]
+    native = Baseline(model, lambda own: own(**inputs)[0])
     with ar.enable(model, registry=without_masks()) as handle:
-        torch.testing.assert_close(model(**inputs)[0], expected)
+        native.check(model)
     assert "varlen" in [each.spec.form for each in handle.selections]
 
 
@@ -207,9 +210,12 @@ def test_the_models_setting_beats_the_dispatchers_and_leaves_other_models_alone(
 
 def test_a_pipelines_parts_are_components():
     pipe = pipeline()
-    expected = picture(pipe)
+    parts = torch.nn.ModuleDict({name: getattr(pipe, name) for name in ("vae", "unet", "text_encoder")})
+    native = Baseline(
+        parts, lambda own: picture(type(pipe)(**pipe.components | dict(own), requires_safety_checker=False))
+    )
     with ar.enable(pipe) as handle:
-        torch.testing.assert_close(picture(pipe), expected)
+        native.check_result(picture(pipe))
     found = {(each.component, each.role) for each in handle.selections}
     assert found == {("unet", "self"), ("unet", "cross"), ("vae", "self"), ("text_encoder", "self")}
     with pytest.raises(ar.AttentionError, match="Did you mean 'text_encoder'"):
@@ -267,4 +273,4 @@ def test_an_enabled_model_compiles_as_one_graph_that_follows_its_handle(build):
     )
     for name in ("torch_sdpa", "seven"):
         with ar.enable(model, name, registry=made):
-            torch.testing.assert_close(compiled(**inputs)[0], model(**inputs)[0])
+            assert torch.equal(compiled(**inputs)[0], model(**inputs)[0])

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import attn_registry as ar
+from accuracy import Baseline
 from imaginary import Constant, backend, registry
 from sandbox import run
 from tiny import LLAMA, MASKS, TOKENS, inputs_for, tiny
@@ -31,7 +32,8 @@ def test_the_usual_layer_is_bound_at_once_and_again_after_a_move():
 @torch.no_grad()
 def test_settings_belong_to_one_model_and_disable_restores_it():
     pinned, other = tiny(), tiny()
-    before = pinned(TOKENS).logits
+    eager = Baseline(pinned, lambda own: own(TOKENS).logits)
+    before = eager.result
     with ar.use(registry=registry(backend("seven", rank=None))):
         handles = ar.enable(pinned, "seven"), ar.enable(other)
     assert not torch.allclose(pinned(TOKENS).logits, before)
@@ -40,7 +42,7 @@ def test_settings_belong_to_one_model_and_disable_restores_it():
     assert [{each.backend for each in handle.selections} for handle in handles] == [{"seven"}, {"torch_sdpa"}]
 
     with ar.enable(pinned, "torch_sdpa"):
-        torch.testing.assert_close(pinned(TOKENS).logits, before, atol=1e-4, rtol=1e-4)
+        eager.check(pinned)
         with pytest.raises(ar.AttentionError, match="enabled again later"):
             handles[0].disable()
     handles[0].disable()
@@ -87,7 +89,7 @@ def test_an_enabled_model_compiles_as_one_graph_that_follows_its_handle(dynamic)
     for name in ("torch_sdpa", "seven"):
         with ar.enable(model, name, registry=made):
             inputs = {"input_ids": TOKENS, "attention_mask": PADDED, "use_cache": False}
-            torch.testing.assert_close(compiled(**inputs).logits, model(**inputs).logits, atol=1e-4, rtol=1e-4)
+            assert torch.equal(compiled(**inputs).logits, model(**inputs).logits)
 
 
 @pytest.mark.slow
@@ -101,11 +103,11 @@ def test_it_compiles_with_no_more_graph_breaks_than_sdpa(family):
         return len(seen), out[0, :7]
 
     model, inputs = tiny(family, "sdpa"), inputs_for(family, MASKS["right"])
-    count, expected = graphs()
+    count, sdpa = graphs()[0], Baseline(model, lambda own: own(**inputs)[0][0, :7])
     with ar.enable(model):
         ours, found = graphs()
     assert ours <= count
-    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4)
+    sdpa.check_result(found)
 
 
 @pytest.mark.parametrize("name", ["vision", "vision_config", "vision_tower"])

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import attn_registry as ar
+from accuracy import Baseline
 from sandbox import ROOT, run
 from tiny import tiny, without_masks
 
@@ -53,13 +54,11 @@ def test_whisper_transcribes_the_same():
     chirp = torch.sin(900 * time * (1 + time)) * torch.sin(9 * time)
     sound = extractor(chirp.numpy(), sampling_rate=16_000, return_tensors="pt").input_features
 
-    def transcribe():
-        tokens = model.generate(sound, max_new_tokens=8, language="en")
-        return tokens, model(sound, decoder_input_ids=tokens).logits
-
-    expected = transcribe()
+    tokens = model.generate(sound, max_new_tokens=8, language="en")
+    sdpa = Baseline(model, lambda own: own(sound, decoder_input_ids=tokens).logits)
     with ar.enable(model):
-        torch.testing.assert_close(transcribe(), expected, atol=2e-3, rtol=1e-4)
+        assert torch.equal(model.generate(sound, max_new_tokens=8, language="en"), tokens)
+        sdpa.check(model)
 
 
 @pytest.mark.parametrize("registry", [None, without_masks()], ids=["masked", "packed"])
@@ -68,6 +67,6 @@ def test_minilm_embeds_the_same(registry):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     model, tokenizer = transformers.AutoModel.from_pretrained(name), transformers.AutoTokenizer.from_pretrained(name)
     batch = tokenizer(["A cat.", "The kitten sleeps on a warm stone by the door."], padding=True, return_tensors="pt")
-    expected = model(**batch).last_hidden_state
+    sdpa = Baseline(model, lambda own: own(**batch).last_hidden_state)
     with ar.enable(model, registry=registry):
-        torch.testing.assert_close(model(**batch).last_hidden_state, expected, atol=1e-5, rtol=1e-4)
+        sdpa.check(model)

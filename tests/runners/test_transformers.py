@@ -1,29 +1,22 @@
 """`enable` on tiny random models, against Transformers' eager attention."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
 import transformers
 
 import attn_registry as ar
+from accuracy import Baseline, gradients, loss_of
 from attn_registry._integrations import transformers_masks
 from tiny import FAMILIES, MASKS, TOKENS, inputs_for, tiny, without_masks
-
-
-def close(found, expected):
-    pairs = zip(found, expected, strict=True) if isinstance(found, tuple) else [(found, expected)]
-    for ours, theirs in pairs:
-        torch.testing.assert_close(ours, theirs, atol=1e-4 * max(1, float(theirs.detach().abs().max())), rtol=1e-4)
 
 
 def output_and_gradients(model, family, mask):
     out = model(**inputs_for(family, mask))[0]
     out = out if family in ("vit", "t5", "bart") else out[mask.bool()]
-    weights = torch.randn(out.shape, generator=torch.Generator().manual_seed(0))
-    return out, *torch.autograd.grad(
-        (out * weights).sum(), [each for each in model.parameters() if each.requires_grad], materialize_grads=True
-    )
+    return out, gradients(loss_of(out), model)
 
 
 @pytest.fixture(params=["built", "lazy"])
@@ -36,9 +29,9 @@ def _masks(request, monkeypatch):
 def test_outputs_and_gradients_match_eager(family):
     model = tiny(family)
     for mask in MASKS.values():
-        expected = output_and_gradients(model, family, mask)
+        eager = Baseline(model, partial(output_and_gradients, family=family, mask=mask))
         with ar.enable(model, "torch_sdpa") as handle:
-            close(output_and_gradients(model, family, mask), expected)
+            eager.check(model)
         assert any("grad" in each.spec.needs for each in handle.selections)
 
 
@@ -50,9 +43,9 @@ def test_outputs_and_gradients_match_eager(family):
 def test_padding_and_windows_reach_a_backend_without_masks(family):
     model = tiny(family)
     for name in ("full", "left", "right"):
-        expected = output_and_gradients(model, family, MASKS[name])
+        eager = Baseline(model, partial(output_and_gradients, family=family, mask=MASKS[name]))
         with ar.enable(model, "maskless", registry=without_masks()) as handle:
-            close(output_and_gradients(model, family, MASKS[name]), expected)
+            eager.check(model)
         assert any(each.spec.form == "varlen" for each in handle.selections) is (name != "full")
 
 
@@ -60,9 +53,9 @@ def test_padding_and_windows_reach_a_backend_without_masks(family):
 @torch.no_grad()
 def test_padding_on_the_right_gives_what_eager_gives_there_too(family):
     model, inputs = tiny(family), inputs_for(family, MASKS["right"])
-    expected = model(**inputs)[0]
+    eager = Baseline(model, lambda own: own(**inputs)[0])
     with ar.enable(model, registry=without_masks()):
-        close(model(**inputs)[0], expected)
+        eager.check(model)
 
 
 @pytest.mark.parametrize(("family", "lost"), [("gemma2", "attn_logit_softcapping"), ("gpt_oss", "sinks")])
@@ -123,11 +116,11 @@ def test_generation_with_two_parts_matches_eager(family, options):
 @torch.no_grad()
 def test_new_tokens_after_a_prefix(family):
     model = tiny(family)
-    expected = model(TOKENS, attention_mask=MASKS["left"]).logits[:, 6:]
+    eager = Baseline(model, lambda own: own(TOKENS, attention_mask=MASKS["left"]).logits[:, 6:])
     for registry in (None, without_masks()):
         with ar.enable(model, registry=registry):
             cache = model(TOKENS[:, :6], attention_mask=MASKS["left"][:, :6]).past_key_values
-            close(model(TOKENS[:, 6:], attention_mask=MASKS["left"], past_key_values=cache).logits, expected)
+            eager.check_result(model(TOKENS[:, 6:], attention_mask=MASKS["left"], past_key_values=cache).logits)
 
 
 @pytest.mark.usefixtures("_masks")
@@ -136,17 +129,17 @@ def test_new_tokens_after_a_prefix(family):
 @torch.no_grad()
 def test_packed_sequences_do_not_see_each_other(family, by):
     model, parts = tiny(family), (TOKENS[:1, :2], TOKENS[1:])
-    expected = torch.cat([model(each).logits for each in parts], 1)
+    apart = Baseline(model, lambda own: torch.cat([own(each).logits for each in parts], 1))
     given = {"position_ids": torch.cat([torch.arange(each.shape[1]) for each in parts])[None]}
     offsets = torch.tensor([0, 2, 11], dtype=torch.int32)
     given |= {"use_cache": False} if by == "positions" else {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
     with ar.enable(model, registry=without_masks()):
-        close(model(torch.cat(parts, 1), **given).logits, expected)
+        apart.check_result(model(torch.cat(parts, 1), **given).logits)
     if (family, by) == ("llama4_text", "offsets"):
         pytest.xfail("a compiled graph gets Transformers' dense mask, whose chunks count from the start of the pack")
     with ar.enable(model):
         torch._dynamo.reset()
-        close(torch.compile(model, backend="eager")(torch.cat(parts, 1), **given).logits, expected)
+        apart.check_result(torch.compile(model, backend="eager")(torch.cat(parts, 1), **given).logits)
 
 
 @pytest.mark.usefixtures("_masks")
@@ -156,11 +149,11 @@ def test_a_mask_that_the_model_edits_or_the_caller_gives_stays_a_mask():
         mask = options["attention_mask"]
         mask[:, :, 6:, 5] = False if mask.dtype == torch.bool else torch.finfo().min
 
-    model, own = tiny("mistral"), torch.randn(2, 1, 9, 9)
+    model, bias = tiny("mistral"), torch.randn(2, 1, 9, 9)
     model.model.layers[0].register_forward_pre_hook(hide_a_key, with_kwargs=True)
-    expected = model(TOKENS).logits, model(TOKENS, attention_mask=own.clone()).logits
+    eager = Baseline(model, lambda own: (own(TOKENS).logits, own(TOKENS, attention_mask=bias.clone()).logits))
     with ar.enable(model), torch.inference_mode():
-        close((model(TOKENS).logits, model(TOKENS, attention_mask=own.clone()).logits), expected)
+        eager.check(model)
 
 
 @pytest.mark.usefixtures("_masks")
@@ -169,14 +162,14 @@ def test_a_mask_that_the_model_edits_or_the_caller_gives_stays_a_mask():
 def test_chunks_count_from_each_rows_first_token_after_any_prefix(padding):
     model, tokens = tiny("llama4_text"), torch.randint(3, 60, (2, 23))
     keep = (torch.arange(23) >= torch.tensor(padding)[:, None]).long()
-    expected = model(tokens, attention_mask=keep).logits
+    eager = Baseline(model, lambda own: own(tokens, attention_mask=keep).logits[keep.bool()])
     for registry in (None, without_masks()):
         with ar.enable(model, registry=registry) as handle:
             cache, found = None, []
             for start, end in itertools.pairwise((0, 7, 8, 10, 17, 23)):
                 step = model(tokens[:, start:end], attention_mask=keep[:, :end], past_key_values=cache)
                 cache, found = step.past_key_values, [*found, step.logits]
-        close(torch.cat(found, 1)[keep.bool()], expected[keep.bool()])
+        eager.check_result(torch.cat(found, 1)[keep.bool()])
         assert any(each.spec.chunk == 4 for each in handle.selections)
 
 
@@ -191,17 +184,17 @@ def test_a_long_window_builds_no_mask(monkeypatch):
 def test_training_with_dropout_and_gradient_checkpointing():
     model = tiny(attention_dropout=0.5).train()
 
-    def gradients():
+    def step():
         torch.manual_seed(0)
         loss = model(TOKENS, attention_mask=MASKS["right"], labels=TOKENS, use_cache=False).loss
-        return loss, *torch.autograd.grad(loss, list(model.parameters()))
+        return loss, gradients(loss, model)
 
     for registry in (None, without_masks()):
         with ar.enable(model, registry=registry):
             model.gradient_checkpointing_disable()
-            plain = gradients()
+            plain = step()
             model.gradient_checkpointing_enable()
-            close(gradients(), plain)
+            assert all(map(torch.equal, step(), plain))
             assert abs(model.eval()(TOKENS, attention_mask=MASKS["right"], labels=TOKENS).loss - plain[0]) > 0.01
             model.train()
 
@@ -212,7 +205,7 @@ def test_loading_under_our_name(family):
     ar.register_transformers()
     eager, ours, inputs = tiny(family), tiny(family, "attn_registry"), inputs_for(family, MASKS["right"])
     ours.load_state_dict(eager.state_dict())
-    close(ours(**inputs).logits[0, :7], eager(**inputs).logits[0, :7])
+    Baseline(eager, lambda own: own(**inputs).logits[0, :7]).check(ours)
     with ar.use("fa"), pytest.raises(ar.NoBackendError):
         ours(**inputs)
 

@@ -85,7 +85,7 @@ MASKS = {
 def tiny(family="llama", implementation="eager", **changes):
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(FAMILIES[family]) | changes)
     kind = getattr(transformers, f"AutoModelFor{HEADS[family]}" if family in HEADS else "AutoModel")
-    model = kind.from_config(config, attn_implementation=implementation).eval()
+    model = kind.from_config(config, attn_implementation=implementation, experts_implementation="eager").eval()
     for name, weight in model.named_parameters():
         if "sinks" in name or "relative_attention_bias" in name or "mm_input_projection" in name:
             torch.nn.init.normal_(weight, 1, 2)
