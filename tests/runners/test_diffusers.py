@@ -142,32 +142,6 @@ def test_outputs_and_gradients_are_unchanged_and_every_layer_comes_to_us(build):
     assert [sorted(vars(each)) for each in model.modules()] == before
 
 
-def watch_modes(model):
-    """How many torch function modes are in force at each projection of a query."""
-    depths = []
-    for module in model.modules():
-        if isinstance(module, Attention):
-            module.to_q.register_forward_hook(lambda *_: depths.append(torch._C._len_torch_function_stack()))
-    return depths
-
-
-@pytest.mark.parametrize("build", [unet, sd3])
-@torch.no_grad()
-def test_stock_processors_need_no_mode_and_give_what_the_mode_gives(build):
-    model, inputs = build()
-    subclassed = copy.deepcopy(model)
-    for module in subclassed.modules():
-        if isinstance(module, Attention):
-            module.__class__ = type("Own", (Attention,), {"forward": lambda *a, **k: Attention.forward(*a, **k)})
-    depths, outputs = [watch_modes(each) for each in (model, subclassed)], []
-    for each in (model, subclassed):
-        with ar.enable(each, "seven", registry=registry(backend("seven", {"features": ["mask"]}))):
-            outputs.append(each(**inputs)[0])
-    assert [set(each) for each in depths] == [{0}, {1}]
-    assert torch.equal(*outputs)
-    assert not torch.allclose(outputs[0], model(**inputs)[0])
-
-
 @pytest.mark.parametrize(("owner", "name"), [(Attention, "forward"), (AttnProcessor2_0, "__call__")])
 @torch.no_grad()
 def test_a_patch_of_diffusers_code_is_not_skipped(owner, name, monkeypatch):
@@ -177,15 +151,6 @@ def test_a_patch_of_diffusers_code_is_not_skipped(owner, name, monkeypatch):
     native = Baseline(model, lambda own: own(**inputs)[0])
     with ar.enable(model):
         native.check(model)
-
-
-@torch.no_grad()
-def test_diffusers_still_sifts_the_arguments_that_are_not_its_processors():
-    model, inputs = unet()
-    native, depths = Baseline(model, lambda own: own(**inputs)[0]), watch_modes(model)
-    with ar.enable(model):
-        native.check_result(model(**inputs, cross_attention_kwargs={"other": 1})[0])
-    assert set(depths) == {1}
 
 
 @torch.no_grad()

@@ -19,12 +19,6 @@ def output_and_gradients(model, family, mask):
     return out, gradients(loss_of(out), model)
 
 
-@pytest.fixture(params=["built", "lazy"])
-def _masks(request, monkeypatch):
-    if request.param == "lazy":
-        monkeypatch.setattr(transformers_masks, "_LAZY_SCORES", 0)
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_outputs_and_gradients_match_eager(family):
     model = tiny(family)
@@ -35,7 +29,6 @@ def test_outputs_and_gradients_match_eager(family):
         assert any("grad" in each.spec.needs for each in handle.selections)
 
 
-@pytest.mark.usefixtures("_masks")
 @pytest.mark.parametrize(
     "family",
     ["llama", "mistral", "phimoe", "gemma2", "gpt_oss", "llama4_text", "gpt2", "bert", "modernbert", "bart", "llava"],
@@ -83,7 +76,6 @@ def test_the_kinds_bound_from_the_config_are_those_that_run(family):
     }.get(family, {(None, "self")})
 
 
-@pytest.mark.usefixtures("_masks")
 @pytest.mark.parametrize("family", ["llama", "gemma2", "llama4_text", "gpt2"])
 @pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}, {"num_beams": 3}], ids=str)
 def test_generation_matches_eager(family, options):
@@ -111,7 +103,6 @@ def test_generation_with_two_parts_matches_eager(family, options):
         assert torch.equal(model.generate(**given), expected)
 
 
-@pytest.mark.usefixtures("_masks")
 @pytest.mark.parametrize("family", ["llama", "mistral", "llama4_text"])
 @torch.no_grad()
 def test_new_tokens_after_a_prefix(family):
@@ -123,7 +114,6 @@ def test_new_tokens_after_a_prefix(family):
             eager.check_result(model(TOKENS[:, 6:], attention_mask=MASKS["left"], past_key_values=cache).logits)
 
 
-@pytest.mark.usefixtures("_masks")
 @pytest.mark.parametrize("family", ["llama", "mistral", "llama4_text"])
 @pytest.mark.parametrize("by", ["positions", "offsets"])
 @torch.no_grad()
@@ -135,14 +125,11 @@ def test_packed_sequences_do_not_see_each_other(family, by):
     given |= {"use_cache": False} if by == "positions" else {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
     with ar.enable(model, registry=without_masks()):
         apart.check_result(model(torch.cat(parts, 1), **given).logits)
-    if (family, by) == ("llama4_text", "offsets"):
-        pytest.xfail("a compiled graph gets Transformers' dense mask, whose chunks count from the start of the pack")
     with ar.enable(model):
         torch._dynamo.reset()
         apart.check_result(torch.compile(model, backend="eager")(torch.cat(parts, 1), **given).logits)
 
 
-@pytest.mark.usefixtures("_masks")
 @torch.no_grad()
 def test_a_mask_that_the_model_edits_or_the_caller_gives_stays_a_mask():
     def hide_a_key(module, arguments, options):
@@ -156,7 +143,6 @@ def test_a_mask_that_the_model_edits_or_the_caller_gives_stays_a_mask():
         eager.check(model)
 
 
-@pytest.mark.usefixtures("_masks")
 @pytest.mark.parametrize("padding", [(0, 0), (0, 3), (2, 5)])
 @torch.no_grad()
 def test_chunks_count_from_each_rows_first_token_after_any_prefix(padding):
@@ -175,7 +161,7 @@ def test_chunks_count_from_each_rows_first_token_after_any_prefix(padding):
 
 def test_a_long_window_builds_no_mask(monkeypatch):
     model = tiny("mistral")
-    monkeypatch.setattr(transformers.masking_utils, "sdpa_mask", None)
+    monkeypatch.setattr(transformers_masks, "_full_mask", None)
     with ar.enable(model) as handle, torch.no_grad():
         model(torch.randint(60, (1, 600)))
     assert [each.spec.window for each in handle.selections] == [(3, 0)]

@@ -13,6 +13,7 @@ from torch.compiler import is_compiling
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from .._batch.sequences import HostSequences
+from .._data.errors import AttentionError
 from .._data.selection import Selection
 from .._data.spec import Spec
 from .._machine.resolve import device_platform
@@ -37,12 +38,17 @@ class Component(InferredLayers):
         super().__init__(registry, request)
         self._used: dict[SharedLayer, None] = {}
         self._choices: dict[tuple[SpecKey, torch.device], Selection | None] = {}
-        self._metadata: Mapping[str, Any] = {}
+        self.metadata: Mapping[str, Any] = {}
         self._metadata_plans: dict[SharedLayer, Plan | None] = {}
         #: Where it last ran, or was bound.
         self._place: tuple[torch.device, torch.dtype] | None = None
-        self._serial = str(next(_serials))
-        _live[self._serial] = self
+        #: Stands for it in a compiled graph.
+        self.token = str(next(_serials))
+        _live[self.token] = self
+
+    @staticmethod
+    def from_token(token: str) -> Component:
+        return _live[token]
 
     def spec(self, key: SpecKey) -> Spec:
         return _without_usual_scale(key.spec())
@@ -56,6 +62,12 @@ class Component(InferredLayers):
         layer.bind(device, dtype)
         self._used[layer], self._place = None, (device, dtype)
 
+    def require(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> None:
+        """Raises if no backend can serve a spec, which is too rough to be shown as a kind of layer."""
+        platforms = (device_platform(str(device)),)
+        if not isinstance(cached_decision(self.registry._catalog(), spec, platforms, self.request).verdict, Selection):
+            self.bind(spec, device, dtype)
+
     def choice(self, key: SpecKey, device: torch.device) -> Selection | None:
         """What would be chosen, without binding it or raising."""
         if (key, device) not in self._choices:
@@ -68,10 +80,10 @@ class Component(InferredLayers):
         if is_compiling():
             *fields, pairs = SpecKey.of(call, options)
             constants = tuple((name, _constant(value)) for name, value in pairs)
-            layer = _layer_at_trace_time(self._serial, *[_constant(each) for each in fields], constants)
+            layer = _layer_at_trace_time(self.token, *[_constant(each) for each in fields], constants)
             # The compiler cannot call a method of such a constant, as `attend` would.
-            return attend_uncached(layer, call, self._metadata_plans.get(layer) if self._metadata else None)[0][0]
-        if plan is None and self._metadata:
+            return attend_uncached(layer, call, self._metadata_plans.get(layer) if self.metadata else None)[0][0]
+        if plan is None and self.metadata:
             if (layer := self.layer_for(call, options)) not in self._metadata_plans:
                 self._metadata_plans[layer] = self._metadata_plan(layer, layer.bind(call.q.device, call.v.dtype))
             plan = self._metadata_plans[layer]
@@ -81,11 +93,11 @@ class Component(InferredLayers):
 
     def plan(self, call: Call, options: Mapping[str, Any], sequences: HostSequences) -> Plan:
         layer = self.layer_for(call, options)
-        metadata = self._metadata_of(layer.bind(call.q.device, call.v.dtype)) if self._metadata else None
+        metadata = self._metadata_of(layer.bind(call.q.device, call.v.dtype)) if self.metadata else None
         return Plan(layer, sequences, metadata)
 
     def set_metadata(self, metadata: Mapping[str, Any]) -> None:
-        self._metadata, self._metadata_plans = metadata, {}
+        self.metadata, self._metadata_plans = metadata, {}
         # A compiled graph cannot make plans.
         for layer in self._used:
             for bound in layer.bound.values() if layer.spec.form == "dense" else ():
@@ -97,7 +109,7 @@ class Component(InferredLayers):
 
     def _metadata_of(self, bound: BoundLayer) -> dict[str, Any]:
         """What this layer's backend declares. The rest is for other components."""
-        return {name: value for name, value in self._metadata.items() if name in declared_metadata(bound)}
+        return {name: value for name, value in self.metadata.items() if name in declared_metadata(bound)}
 
     def _metadata_plan(self, layer: SharedLayer, bound: BoundLayer) -> Plan | None:
         metadata = self._metadata_of(bound)
@@ -109,6 +121,14 @@ class Component(InferredLayers):
 
 def declared_metadata(bound: BoundLayer) -> list[str]:
     return [entry.name for entry in bound.chosen.declaration.metadata]
+
+
+def refuse_jit_tracing() -> None:
+    if not is_compiling() and torch._C._get_tracing_state():
+        raise AttentionError(
+            "torch.jit.trace cannot record attn-registry: a trace would keep the backend and the padding of its "
+            "example inputs for all others. Use torch.compile or torch.export, or disable the handle while tracing."
+        )
 
 
 def _without_usual_scale(spec: Spec) -> Spec:

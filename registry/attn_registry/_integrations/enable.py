@@ -18,16 +18,26 @@ from .._select.scope import current_scope, entered, registry_in_force
 from .._select.settings import Settings
 from .component import Component
 from .handle import Handle
-from .parts import Installation, UnreachableError
+from .parts import Installation, UnreachableError, own_attention
 
 _DENOISERS = r"(transformer|unet|prior|decoder|denoiser)(_.*)?"
 
 
 def register_transformers() -> None:
-    """Make `attn_implementation="attn_registry"` work. Such a model follows `use` and the environment."""
+    """Make `attn_implementation="attn_registry"` work in Transformers.
+
+    A model with that name follows `use` and the environment at each call. If some of its attention does not reach the
+    registry, or stops doing so, its forward pass gives an `AttentionWarning`. To see such models as they are loaded,
+    this wraps `post_init` and `set_attn_implementation` of `PreTrainedModel`. Calling it again does nothing.
+
+    Raises:
+        ImportError: Transformers is not installed.
+    """
+    from .transformers_by_name import watch_loading
     from .transformers_call import register
 
     register()
+    watch_loading()
 
 
 def enable(
@@ -40,7 +50,27 @@ def enable(
     verify: bool | None = None,
     typical: SizesLike = None,
 ) -> Handle:
-    """Run a Transformers model, a Diffusers model or a pipeline through the registry. Others are not touched."""
+    """Run a model's attention through the registry. Other models are not touched, even if they share its config.
+
+    Attention in the model that cannot be routed keeps running as it did, with an `AttentionWarning`.
+
+    Args:
+        model: A Transformers model, a Diffusers model or a pipeline, also inside `torch.compile`, DDP or an adapter.
+        backend: The request for the whole model: one name, which is strict, or a chain such as "fa/triton/auto".
+        components: Requests for its parts and roles, such as `{"vision": "fa", "decoder.cross": "torch_sdpa"}`.
+        backend_options: Options for each backend, as `{"name": {...}}`.
+        registry: The registry to choose from. The default is the one in force.
+        verify: Whether to check each chosen kernel against the reference when it is bound.
+        typical: The usual batch size and lengths, by which stored measurements rank the backends.
+
+    Returns:
+        A `Handle`, which shows the selections and what was not reached, and can undo the change.
+
+    Raises:
+        NoBackendError: No backend that the request allows can serve a kind of layer that the config shows.
+        AttentionError: None of the model's attention can be routed, its config asks for attention weights, or a
+            component matches no layer. The model is then as it was.
+    """
     registry = registry_in_force(registry)
     settings = Settings.parse(registry._catalog(), "enable", backend, components, backend_options, verify, typical)
     parts = _parts(model)
@@ -49,18 +79,22 @@ def enable(
 
     patched: list[Component] = []
     installations, unreached = [], []
+    accounted_for: set[nn.Module] = set()
     # Everything is bound before anything is changed, so that a failure leaves the model as it was.
     with entered(settings=(settings, *current_scope().settings)):
         for name, part in parts.items():
             try:
                 installations.append(found := _prepare(registry, name, part, patched))
+                accounted_for |= found.accounted_for
                 unreached += [f"{name}: {each}" if name else each for each in found.unreached]
             except UnreachableError as cause:
                 if name is None:
-                    raise AttentionError(
-                        f"enable cannot take {type(part).__name__}: {cause}. Keep its own attention."
-                    ) from None
-                unreached += [f"{name}: {cause}"] * (str(cause) != "it has no attention layer")
+                    raise AttentionError(f"enable cannot take {type(part).__name__}: {cause}. {cause.remedy}") from None
+                if str(cause) != "it has no attention layer":
+                    unreached.append(f"{name}: {cause}")
+                    accounted_for.update(part.modules())
+    for name, root in _roots(model).items():
+        unreached += [f"{name}: {each}" if name else each for each in own_attention(root, accounted_for)]
     if not installations:
         raise AttentionError(" ".join([f"enable found no attention to route in {type(model).__name__}.", *unreached]))
     if missed := settings.unreached():
@@ -69,7 +103,7 @@ def enable(
         warnings.warn(
             f"Some attention keeps running as it did. {'; '.join(unreached)}.", AttentionWarning, stacklevel=2
         )
-    return Handle(patched, [each.apply() for each in installations], unreached)
+    return Handle(patched, installations, unreached)
 
 
 def _is(library: str, name: str, model: object) -> bool:
@@ -87,16 +121,22 @@ def _outermost_model(module: object) -> nn.Module | None:
     return first if first is not None and set(inside) <= set(first.modules()) else None
 
 
-def _parts(model: Any) -> dict[str | None, nn.Module]:
-    """A pipeline's models by their names, or one model under None."""
+def _roots(model: Any) -> dict[str | None, Any]:
+    """A pipeline's modules by their names, or one module under None."""
     if _is("diffusers", "DiffusionPipeline", model):
-        return {name: part for name, each in model.components.items() if (part := _outermost_model(each)) is not None}
-    if (inner := _outermost_model(model if isinstance(model, nn.Module) else getattr(model, "model", None))) is None:
+        return {name: each for name, each in model.components.items() if isinstance(each, nn.Module)}
+    return {None: model if isinstance(model, nn.Module) else getattr(model, "model", None)}
+
+
+def _parts(model: Any) -> dict[str | None, nn.Module]:
+    """The model in each of `_roots`."""
+    found = {name: _outermost_model(each) for name, each in _roots(model).items()}
+    if None in found and found[None] is None:
         raise AttentionError(
             f"enable takes one Transformers model, Diffusers model or pipeline, not {type(model).__name__}. "
             "In a model of your own, use attn_registry.Attention for each layer."
         )
-    return {None: inner}
+    return {name: part for name, part in found.items() if part is not None}
 
 
 def _with_usual_names(settings: Settings, model: nn.Module) -> Settings:

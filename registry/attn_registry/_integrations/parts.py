@@ -1,7 +1,8 @@
 """What the adapters for model libraries have in common."""
 
 import inspect
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from types import CodeType
@@ -16,6 +17,10 @@ from .component import Component
 ComponentFor: TypeAlias = Callable[[str | None, str], Component]
 
 
+_FUSED = frozenset({"scaled_dot_product_attention", "multi_head_attention_forward", "dispatch_attention_fn"})
+_QUERIES = frozenset({"q_proj", "to_q", "qkv", "qkv_proj", "in_proj_weight"})
+
+
 @dataclass
 class Installation:
     """A model that has been looked at and bound, and not yet changed."""
@@ -24,14 +29,43 @@ class Installation:
     apply: Callable[[], Callable[[], None]]
     #: Attention that will go on running as before.
     unreached: list[str] = field(default_factory=list)
+    #: The modules that will be routed, or that `unreached` speaks of.
+    accounted_for: set[nn.Module] = field(default_factory=set)
+    #: After the change: each routed layer's component, and why the layer no longer reaches us, or None if it does.
+    status: Callable[[], list[tuple[Component, str | None]]] = list
 
 
 class UnreachableError(Exception):
     """No attention of this model can be routed, and the message says why."""
 
+    def __init__(self, cause: str, remedy: str = "Keep its own attention.") -> None:
+        super().__init__(cause)
+        self.remedy = remedy
+
+
+def attends_by_itself(module: nn.Module) -> bool:
+    """Whether its code computes attention, by torch's functions or with a softmax of its own."""
+    names = names_used_by(module)
+    if isinstance(module, nn.MultiheadAttention) or not _FUSED.isdisjoint(names):
+        return True
+    named_so = re.search("Att(entio)?n", type(module).__name__) is not None
+    return ("softmax" in names or "Softmax" in names) and (named_so or not _QUERIES.isdisjoint(names))
+
+
+def own_attention(root: nn.Module, accounted_for: Container[nn.Module]) -> list[str]:
+    """One entry for each class of attention layer under `root` that nothing routes."""
+    paths: dict[str, list[str]] = {}
+    for path, module in root.named_modules():
+        if module not in accounted_for and attends_by_itself(module):
+            paths.setdefault(type(module).__name__, []).append(path or "the top")
+    return [
+        f"{name} at {first}{f' and {len(more)} more' * bool(more)}: it computes attention itself"
+        for name, (first, *more) in paths.items()
+    ]
+
 
 def names_used_by(instance: object) -> frozenset[str]:
-    """The globals and attributes that the methods of its class mention."""
+    """The globals and attributes that the methods of its class mention, and the keywords that they pass, as "name="."""
     return _names_in(instance.__class__)  # type: ignore[arg-type]
 
 
@@ -52,6 +86,10 @@ def _names(code: CodeType) -> Iterator[str]:
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             yield from _names(inner)
+        elif isinstance(inner, tuple):
+            yield from (f"{each}=" for each in inner if isinstance(each, str))
+        elif isinstance(inner, str) and inner.isidentifier():
+            yield f"{inner}="
 
 
 def place_of(module: nn.Module, model: nn.Module) -> tuple[torch.device, torch.dtype] | None:

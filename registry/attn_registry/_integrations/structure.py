@@ -3,6 +3,8 @@
 It is worked out once for a forward pass, and all layers share it.
 """
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -49,8 +51,80 @@ class Structure:
     chunk: int | None = None
     #: (batch,): the key at which each row's first chunk starts. None where each packed sequence starts its own.
     chunk_origins: Tensor | None = None
+    #: (batch, tokens), with packed sequences: what distances and chunks are measured in.
+    positions: Tensor | None = None
     #: The varlen plans made for it so far.
     plans: dict[Any, Any] = field(default_factory=dict)
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """Its fields that may hold values on a device, in their order. Offsets are never among them."""
+        assert not isinstance(self.sequences, tuple)
+        written = torch.full((), self.written, device="cpu") if isinstance(self.written, int) else self.written
+        return self.keep, self.sequences, written, self.chunk_origins, self.positions
+
+    def is_plain(self) -> bool:
+        """Whether `causal` says it all."""
+        rules = self.window is None and self.chunk is None
+        return rules and self.keep is None and self.sequences is None and self.written is None
+
+    def to(self, device: torch.device | str) -> Structure:
+        keep, sequences, written, origins, positions = [
+            None if each is None else each.to(device) for each in self.tensors()
+        ]
+        rules = (self.causal, self.window, self.q_len, self.kv_len)
+        return Structure(*rules, keep, sequences, written, self.chunk, origins, positions)
+
+    def without_needless_packing(self) -> Structure:
+        """Under a compiler, Transformers takes every batch for a packed one."""
+        if not isinstance(self.sequences, Tensor):
+            return self
+        rules = (self.causal, self.window, self.q_len, self.kv_len)
+        keep = None if self.keep is None or bool(self.keep.all()) else self.keep
+        if bool(self.sequences.diff().any()) or not self._positions_count_tokens:
+            return Structure(*rules, keep, self.sequences, chunk=self.chunk, positions=self.positions)
+        origins = None if self.chunk is None else torch.zeros_like(self.sequences[:, 0])
+        return Structure(*rules, keep, chunk=self.chunk, chunk_origins=origins)
+
+    def mask(self, device: torch.device | str, batch: int = 1) -> Tensor:
+        """(batch or 1, 1, queries, keys). Only offsets need `batch`."""
+        end = self.kv_len if self.written is None else self.written
+        key = torch.arange(self.kv_len, device=device)[None]
+        query = torch.arange(self.q_len, device=device)[None] + (end - self.q_len)
+        of_query = of_key = self.sequences
+        if isinstance(self.sequences, tuple):
+            of_query, positions = documents(self.sequences[0], batch, self.q_len)
+            of_key, _ = documents(self.sequences[1], batch, self.kv_len)
+            query, key = (query, key) if self.chunk is None else (positions, positions)
+        elif self.positions is not None:
+            query = key = self.positions
+        elif self.chunk_origins is not None:
+            query, key = query - self.chunk_origins[:, None], key - self.chunk_origins[:, None]
+        query, key = query[:, :, None], key[:, None]
+
+        left, right = self.window or (None, None)
+        seen = (
+            key <= query if self.causal else torch.ones(self.q_len, self.kv_len, dtype=torch.bool, device=device)[None]
+        )
+        if left is not None:
+            seen = seen & (key >= query - left)
+        if right is not None:
+            seen = seen & (key <= query + right)
+        if self.chunk is not None:
+            seen = seen & (key // self.chunk == query // self.chunk)
+        if isinstance(of_query, Tensor) and isinstance(of_key, Tensor):
+            seen = seen & (of_query[:, :, None] == of_key[:, None])
+        return (seen if self.keep is None else seen & self.keep[:, None])[:, None]
+
+    @cached_property
+    def _positions_count_tokens(self) -> bool:
+        """Whether each packed sequence is one run, counted as varlen does: by token, with chunks from its start."""
+        assert isinstance(self.sequences, Tensor)
+        steps = self.sequences.diff(prepend=self.sequences[:, :1] - 1)
+        regular = steps >= 0
+        if self.positions is not None:
+            at_start = self.positions % (self.chunk or 1) == 0
+            regular &= torch.where(steps == 0, self.positions.diff(prepend=self.positions[:, :1]) == 1, at_start)
+        return bool(regular.all())
 
     @cached_property
     def keys(self) -> slice:
@@ -117,6 +191,8 @@ class Structure:
             cu_seqlens_q, cu_seqlens_k = (each.tolist() for each in self.sequences)
             return Packing(None, cu_seqlens_k, [Part(self.causal, None, cu_seqlens_q)])
         if self.sequences is not None:
+            if self.keep is not None or not self._positions_count_tokens:
+                return None
             starts = self.sequences.diff(prepend=self.sequences[:, :1] - 1).flatten().nonzero().flatten().tolist()
             offsets = [*starts, self.sequences.numel()]
             return Packing(None, offsets, [Part(self.causal, None, offsets)])
@@ -152,6 +228,13 @@ class Structure:
             # Padding on the right sees every real key, and models such as CLIP use what it gives.
             parts.append(Part(False, trailing.flatten().nonzero().flatten().to(device), _offsets(trailing)))
         return parts
+
+
+def documents(cu_seqlens: Tensor, batch: int, length: int) -> tuple[Tensor, Tensor]:
+    """Each token's packed sequence, and its position in that. Both are (batch, length)."""
+    tokens = torch.arange(batch * length, device=cu_seqlens.device).view(batch, length)
+    sequences = torch.searchsorted(cu_seqlens, tokens, right=True)
+    return sequences, tokens - cu_seqlens[sequences - 1]
 
 
 def _offsets(marked: Tensor) -> list[int]:

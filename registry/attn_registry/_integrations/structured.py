@@ -1,7 +1,7 @@
 """Runs a call whose mask is known by its structure: as options, as varlen, or with a mask after all."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -25,7 +25,6 @@ def attend_structured(
     call: Call,
     structure: Structure,
     scoring: Mapping[str, Any],
-    dense_mask: Callable[[], Tensor],
 ) -> Tensor:
     """`scoring` has the options that a mask does not hold, such as the scale."""
     whole, keys = call, structure.keys
@@ -37,8 +36,10 @@ def attend_structured(
         masked, packed = _choices(component, call, options)
         if (packed or not masked) and structure.packing is not None:
             return _attend_packed(component, call, options, structure, structure.packing)
-        whole.mask = dense_mask()
-        return component.attend(whole, scoring)
+        if "mask" not in structure.plans:
+            structure.plans["mask"] = structure.mask(call.q.device, len(call.q))
+        whole.mask = structure.plans["mask"]
+        return component.attend(whole, {"causal": False, **scoring})
     if structure.key_mask is not None:
         if _prefers_packing(call, *_choices(component, call, options)) and structure.packing is not None:
             return _attend_packed(component, call, options, structure, structure.packing)
@@ -74,12 +75,15 @@ def _attend_packed(
     for at, part in enumerate(packing.parts):
         own = {**options, "form": "varlen", "causal": part.causal}
         packed = dataclasses.replace(call, q=q if part.rows is None else q.index_select(0, part.rows), k=k, v=v)
-        if (key := (component.layer_for(packed, own), at)) not in structure.plans:
+        # A structure may outlast a step, and a plan holds that step's metadata.
+        metadata, plan = structure.plans.get(key := (component.layer_for(packed, own), at), (None, None))
+        if metadata is not component.metadata:
             q_lens, kv_lens = (
                 tuple(b - a for a, b in pairwise(each)) for each in (part.cu_seqlens_q, packing.cu_seqlens_k)
             )
-            structure.plans[key] = component.plan(packed, own, HostSequences(q_lens, kv_lens))
-        result = component.attend(packed, own, structure.plans[key])
+            plan = component.plan(packed, own, HostSequences(q_lens, kv_lens))
+            structure.plans[key] = component.metadata, plan
+        result = component.attend(packed, own, plan)
         if part.rows is not None:
             out = result.new_zeros((len(q), *result.shape[1:])) if out is None else out
             result = out.index_copy_(0, part.rows, result)

@@ -1,18 +1,21 @@
 """Installs the registry in one Transformers model."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
+import torch
 from torch import nn
-from transformers import PreTrainedModel
 
 from .._data.errors import AttentionError
+from .._data.spec import Spec
 from .._models.layers import Layer, read_model
 from .component import Component
 from .parts import ComponentFor, Installation, UnreachableError, names_used_by, place_of
-from .transformers_call import COMPONENT, IMPLEMENTATION, register, why_unreachable
-
-_CROSS = ("cross", "encoder_attn", "encdecattention")
+from .transformers_call import register
+from .transformers_configs import ConfigCopies
+from .transformers_hooks import ForwardCheck, why_switched_off
+from .transformers_layers import COMPONENT, FACTS, Place, facts_of, places_in, survey
 
 
 class ModelComponent(Component):
@@ -22,50 +25,6 @@ class ModelComponent(Component):
         super().__init__(*arguments)
 
 
-class _Place(NamedTuple):
-    path: str
-    module: nn.Module
-    #: The innermost model around it, which says whether it can be switched.
-    owner: Any
-    component: str | None
-
-    @property
-    def role(self) -> str:
-        crossing = getattr(self.module, "is_cross_attention", False) or any(
-            word in self.path.lower() for word in _CROSS
-        )
-        return "cross" if crossing else "self"
-
-    @property
-    def calls_us(self) -> bool:
-        return self.module is not self.owner and "ALL_ATTENTION_FUNCTIONS" in names_used_by(self.module)
-
-
-def _places(model: Any) -> Iterator[_Place]:
-    names = {"llm_config": "text", "language_config": "text"}
-    by_config = {
-        id(getattr(model.config, key, None)): names.get(key, key.removesuffix("_config"))
-        for key in model.config.sub_configs
-    }
-    parts = (
-        {"encoder", "decoder"}
-        if model.config.is_encoder_decoder or ("encoder" in model._modules and "decoder" in model._modules)
-        else set()
-    )
-
-    def walk(path: str, module: nn.Module, owner: Any, component: str | None) -> Iterator[_Place]:
-        owner = module if isinstance(module, PreTrainedModel) else owner
-        name = path.rpartition(".")[2]
-        component = (
-            component or by_config.get(id(vars(module).get("config", module))) or (name if name in parts else None)
-        )
-        yield _Place(path, module, owner, component)
-        for name, child in module.named_children():
-            yield from walk(f"{path}.{name}".lstrip("."), child, owner, component)
-
-    return walk("", model, model, None)
-
-
 def component_of(model: nn.Module) -> None:
     """Only its parts have names."""
 
@@ -73,64 +32,92 @@ def component_of(model: nn.Module) -> None:
 def other_names(model: Any) -> dict[str, str]:
     """People also know a component by its config's key, or by its module's name."""
     found: dict[str, str] = {}
-    for place in _places(model):
+    for place in places_in(model):
         if place.component is not None and place.component not in found.values():
             found |= dict.fromkeys((place.path.rpartition(".")[2], f"{place.component}_config"), place.component)
     return found
 
 
 def prepare(model: Any, component_for: ComponentFor) -> Installation:
-    places = list(_places(model))
-    owners = {
-        type(each.owner) for each in places if each.calls_us or not type(each.owner)._can_set_attn_implementation()
-    }
-    causes = {kind: cause for kind in owners if (cause := why_unreachable(kind))}
-    callers = [each for each in places if each.calls_us and type(each.owner) not in causes]
-    if not callers:
-        raise UnreachableError(
-            next(iter(causes.values()), "it has no layer that calls Transformers' attention interface")
-        )
-    components = {each.module: component_for(each.component, each.role) for each in callers}
-    _bind(model, callers, components)
-
+    found = survey(model)
+    places, callers, causes = found
     left = {id(each.owner.config) for each in places if type(each.owner) in causes}
     held = (vars(each.module).get("config") for each in places if type(each.owner) not in causes)
     configs = {id(each): each for each in held if hasattr(each, "_attn_implementation") and id(each) not in left}
-    if any(id(getattr(each.module, "config", model.config)) in left for each in callers):
+    if any(id(each.config) in left for each in callers):
         raise UnreachableError(
             f"it shares its config with a part that cannot be switched: {next(iter(causes.values()))}"
         )
-    unreached = [f"{kind.__name__}: {cause}" for kind, cause in causes.items()]
-    return Installation(lambda: _switch(list(configs.values()), components), sorted(unreached))
+    if any(getattr(each, "output_attentions", False) for each in configs.values()):
+        raise UnreachableError(
+            "its config sets output_attentions, and no backend gives attention weights",
+            "Set config.output_attentions = False, or keep its own attention.",
+        )
+    components = {each.module: component_for(each.component, each.role) for each in callers}
+    _bind(model, callers, components)
+    return Installation(
+        partial(_switch, model, callers, list(configs.values()), components),
+        found.unreached(),
+        found.accounted_for(),
+        lambda: [(components[each.module], why_switched_off(each.reader)) for each in callers],
+    )
 
 
-def _bind(model: Any, callers: list[_Place], components: dict[nn.Module, Component]) -> None:
-    """The kinds of layer that the config shows."""
+def _bind(model: Any, callers: list[Place], components: dict[nn.Module, Component]) -> None:
+    """The kinds of layer that the config shows, so that a request that cannot be met fails now."""
     try:
         layers: tuple[Layer, ...] = read_model(model.config.to_dict()).layers
     except AttentionError:
-        return
+        layers = ()
+    bound = set()
     for layer in layers:
         own = [each for each in callers if (each.component, each.role) == (layer.component, layer.role)]
         if own and (place := place_of(own[0].module, model)):
-            components[own[0].module].bind(layer.spec, *place)
-
-
-def _switch(configs: list[Any], components: dict[nn.Module, Component]) -> Callable[[], None]:
-    # The public setter also changes nested configs, whether or not their models can follow.
-    before = [each._attn_implementation_internal for each in configs]
-    outer = {module: vars(module).get(COMPONENT) for module in components}
-    for config in configs:
-        config._attn_implementation_internal = IMPLEMENTATION
+            masked = all(_always_has_a_mask(each.module) for each in own)
+            spec = layer.spec.replace(needs=(*layer.spec.needs, "mask")) if masked else layer.spec
+            components[own[0].module].bind(spec, *place)
+            bound.add(components[own[0].module])
     for module, component in components.items():
-        setattr(module, COMPONENT, component)
+        if component not in bound and (place := place_of(module, model)) and (least := _least_spec(module, place[1])):
+            component.require(least, *place)
+            bound.add(component)
+
+
+def _always_has_a_mask(layer: nn.Module) -> bool:
+    """T5's position bias is one, and so is a sparse layer's selection of keys."""
+    names = names_used_by(layer)
+    biased = "position_bias=" in names and hasattr(layer, "has_relative_attention_bias")
+    return biased or ("build_attention_mask_from_topk" in names and getattr(layer, "indexer", None) is not None)
+
+
+def _least_spec(layer: nn.Module, dtype: torch.dtype) -> Spec | None:
+    """What any call of the layer needs, as far as its attributes tell."""
+    sizes = (getattr(layer, name, None) for name in ("qk_head_dim", "head_dim", "attention_head_size"))
+    if not (size := next((each for each in sizes if isinstance(each, int)), None)):
+        return None
+    causal, needs = getattr(layer, "is_causal", None) is True, ("mask",) * _always_has_a_mask(layer)
+    heads, size_v = getattr(layer, "num_heads", 1), getattr(layer, "v_head_dim", None)
+    return Spec(num_heads=heads, head_size=size, head_size_v=size_v, dtype=dtype, causal=causal, needs=needs)
+
+
+def _switch(
+    model: Any, callers: list[Place], configs: list[Any], components: dict[nn.Module, Component]
+) -> Callable[[], None]:
+    attributes = {each.module: {COMPONENT: components[each.module], FACTS: facts_of(each, model)} for each in callers}
+    outer = {module: {name: vars(module).get(name) for name in own} for module, own in attributes.items()}
+    copies = ConfigCopies(model, configs)
+    for module, own in attributes.items():
+        vars(module).update(own)
+    hooks = ForwardCheck(callers, copies.follow).install(model, callers)
 
     def restore() -> None:
         if any(vars(module).get(COMPONENT) is not component for module, component in components.items()):
             raise AttentionError("The model was enabled again later. Disable that handle first.")
-        for config, implementation in zip(configs, before, strict=True):
-            config._attn_implementation_internal = implementation
-        for module, component in outer.items():
-            delattr(module, COMPONENT) if component is None else setattr(module, COMPONENT, component)
+        copies.restore()
+        for hook in hooks:
+            hook.remove()
+        for module, own in outer.items():
+            for name, value in own.items():
+                delattr(module, name) if value is None else setattr(module, name, value)
 
     return restore

@@ -1,7 +1,7 @@
 """The two functions that Transformers calls, under the name that they are registered by."""
 
 import sys
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,18 +12,20 @@ from .._data.errors import AttentionError
 from .._select.config import environment
 from .._select.request import capture_request
 from .._select.scope import current_scope
-from ..toolkit import Call, visible_keys
-from .component import Component
+from ..toolkit import Call
+from .component import Component, refuse_jit_tracing
+from .mask_tensors import dense, structure_of
+from .offsets import same_document, with_offsets
 from .structure import Structure
 from .structured import attend_structured
-from .transformers_masks import dense, make_mask, structure_of
-
-# Transformers gives meaning to parts of this name: it must not contain "flash", "sdpa" or "/".
-IMPLEMENTATION = "attn_registry"
-COMPONENT = "_attn_registry_component"
+from .structured_op import traced_structured
+from .transformers_layers import COMPONENT, FACTS, IMPLEMENTATION, LayerFacts, why_unreachable
+from .transformers_masks import make_mask
 
 # Transformers forwards many keywords that mean nothing to attention. These do, and we cannot honour them.
 _REFUSED = frozenset({"head_mask", "indices", "block_indices", "block_table", "output_attentions"})
+_UNSEEN = LayerFacts()
+_REMEDY = "Disable the handle for this call, or use attn_implementation='eager'."
 
 
 def register() -> None:
@@ -32,33 +34,28 @@ def register() -> None:
     AttentionMaskInterface.register(IMPLEMENTATION, _mask)
 
 
-def why_unreachable(kind: Any) -> str | None:
-    """For a class of model."""
-    if not kind._can_set_attn_implementation():
-        return "it does not use Transformers' attention interface, so it would never call us"
-    # Such a model may edit its mask as if it were additive, and ours is boolean or absent.
-    if not (kind._supports_sdpa or kind._supports_flash_attn):
-        return "it is written for eager attention alone"
-    return None
-
-
 def _mask(**given: Any) -> Tensor | None:
-    config = type(given.get("config"))
-    if cause := _loaded_in_vain(config.__module__):
+    if cause := why_name_is_refused(config := given.get("config")):
         raise AttentionError(
-            f"attn_implementation='{IMPLEMENTATION}' cannot serve a {config.__name__}: {cause}. Use 'eager'."
+            f"attn_implementation='{IMPLEMENTATION}' cannot serve a {type(config).__name__}: {cause}. Use 'eager'."
         )
+    refuse_jit_tracing()
     return make_mask(**given)
 
 
+def why_name_is_refused(config: object) -> str | None:
+    """Loading accepts our name for any model. One that never calls us would read our mask wrongly, in silence."""
+    cause: str | None = _why_at_trace_time(type(config).__module__)
+    return cause
+
+
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _loaded_in_vain(config_module: str) -> str | None:
+def _why_at_trace_time(config_module: str) -> str | None:
     return _why_no_model_of(config_module.replace(".configuration_", ".modeling_"))
 
 
 @cache
 def _why_no_model_of(module: str) -> str | None:
-    """Loading accepts our name for any model. One that never calls us would read our mask wrongly, in silence."""
     found = vars(sys.modules[module]).values() if module in sys.modules else ()
     kinds = [
         each
@@ -98,78 +95,117 @@ def _attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes (batch, heads, length, size), and returns (batch, length, heads, size)."""
+    refuse_jit_tracing()
+    facts: LayerFacts = getattr(module, FACTS, _UNSEEN)
     for name, given in others.items():
         if name in _REFUSED and given is not None and given is not False:
-            raise AttentionError(
-                f"{type(module).__name__} passed '{name}', which attn-registry does not implement. "
-                "Disable the handle for this call, or use attn_implementation='eager'."
-            )
+            _refuse(module, name, facts)
     component: Component = getattr(module, COMPONENT, None) or _component_in_force()
     q, k, v, mask = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attention_mask
-    sinks = sinks if s_aux is None else s_aux
-    eager = not torch.compiler.is_compiling()
-    # A mask already holds causality, the window and the padding.
-    causal = mask is None and bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
-    structure = structure_of(mask) if mask is not None and eager else None
-    if structure is not None and (structure.q_len, structure.kv_len) != (q.shape[1], k.shape[1]):
+    call = Call(q, k, v, sinks=sinks if s_aux is None else s_aux, dropout=dropout)
+    scoring = {"scale": scaling, "softcap": softcap}
+    offsets = None if cu_seq_lens_q is None else _offsets(module, facts, cu_seq_lens_q, cu_seq_lens_k)
+
+    structure, certain = (None, True) if mask is None else structure_of(mask)
+    # A mask that hides nothing may have been sized for another layer's keys.
+    sees_all = certain and structure is not None and structure.is_plain() and not structure.causal
+    if mask is None or sees_all:
+        causal = not sees_all and _causal_without_mask(module, facts, is_causal, q.shape[1])
+        if offsets is None:
+            uneven = causal and q.shape[1] > 1 and q.shape[1] != k.shape[1]
+            call.mask = _drop_unwritten_slots(module, call, position_bias) if uneven else position_bias
+            return component.attend(call, {"causal": causal, **scoring}).contiguous(), None
+        mask, structure = None, Structure(causal, None, q.shape[1], k.shape[1])
+    elif structure is not None and not _fits(structure, mask, q, k):
         structure = None
-    offsets = (
-        None if cu_seq_lens_q is None else (cu_seq_lens_q, cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k)
-    )
-    if offsets is not None and eager:
-        structure = _packed(
-            structure if mask is not None else Structure(causal, None, q.shape[1], k.shape[1]), *offsets
-        )
-    if structure is not None and position_bias is None:
-        call, as_mask = Call(q, k, v, sinks=sinks, dropout=dropout), partial(_as_mask, mask, causal, q, k, offsets)
-        return attend_structured(
-            component, call, structure, {"scale": scaling, "softcap": softcap}, as_mask
-        ).contiguous(), None
-
-    if mask is not None or offsets is not None:
-        mask, causal = _as_mask(mask, causal, q, k, offsets), False
-    if causal and 1 < q.shape[1] < k.shape[1]:
-        # An empty static cache: the keys past the queries are unwritten slots, not a prefix.
-        k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
-        position_bias = None if position_bias is None else position_bias[..., : q.shape[1]]
-    call = Call(q, k, v, _with_bias(mask, position_bias), sinks, dropout=dropout)
-    return component.attend(call, {"causal": causal, "scale": scaling, "softcap": softcap}).contiguous(), None
+    return _attend_masked(component, call, scoring, mask, structure, certain, offsets, position_bias).contiguous(), None
 
 
-def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
-    if mask is None or bias is None:
-        return bias if mask is None else mask
-    return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else mask + bias
+def _fits(structure: Structure, mask: Tensor, q: Tensor, k: Tensor) -> bool:
+    """A mask may be meant to broadcast."""
+    lengths = structure.q_len == q.shape[1] and structure.kv_len == k.shape[1]
+    return lengths and (structure.is_plain() or mask.shape[0] == q.shape[0])
 
 
-def _packed(whole: Structure | None, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> Structure | None:
-    """Every layer is given the same offsets, so they carry what was worked out from them."""
-    if whole is None or whole.key_mask is not None or whole.written is not None:
-        return None
-    if whole.chunk is not None and whole.q_len != whole.kv_len:
-        return None
-    known: dict[tuple[Any, ...], Structure] = vars(cu_seqlens_q).setdefault("_attn_registry_structures", {})
-    rules = (whole.causal, whole.window, whole.q_len, whole.kv_len)
-    key = (
-        *rules,
-        whole.chunk,
-        id(cu_seqlens_k),
-        *(each.is_inference() or each._version for each in (cu_seqlens_q, cu_seqlens_k)),
-    )
-    if key not in known or cu_seqlens_q.is_inference():
-        known[key] = Structure(*rules, sequences=(cu_seqlens_q.clone(), cu_seqlens_k.clone()), chunk=whole.chunk)
-    return known[key]
+def _attend_masked(
+    component: Component,
+    call: Call,
+    scoring: dict[str, Any],
+    mask: Tensor | None,
+    structure: Structure | None,
+    certain: bool,
+    offsets: tuple[Tensor, Tensor] | None,
+    bias: Tensor | None,
+) -> Tensor:
+    """By the mask's structure where that can say it all. Without `mask`, there is a structure."""
+    compiling, exact = torch.compiler.is_compiling(), structure if certain else None
+    if offsets is not None and exact is not None:
+        exact = with_offsets(exact, *offsets, len(call.q))
+    if exact is not None and exact.is_plain():
+        call.mask = bias
+        return component.attend(call, {"causal": exact.causal, **scoring})
+    if bias is None and not compiling and exact is not None:
+        return attend_structured(component, call, exact, scoring)
+    if bias is None and compiling and not torch.compiler.is_exporting():
+        if exact is not None:
+            return traced_structured(component, call, exact, scoring, None)
+        if structure is not None and offsets is None:
+            return traced_structured(component, call, structure, scoring, mask)
 
-
-def _as_mask(mask: Tensor | None, causal: bool, q: Tensor, k: Tensor, offsets: tuple[Tensor, Tensor] | None) -> Tensor:
-    given: Tensor = mask if torch.compiler.is_compiling() else dense(mask)  # type: ignore[assignment]
-    if offsets is None:
-        return given
-    of_query, of_key = (
-        torch.searchsorted(ends, torch.arange(len(each) * each.shape[1], device=each.device), right=True)
-        for each, ends in zip((q, k), offsets, strict=True)
-    )
-    same = of_query.view(len(q), 1, -1, 1) == of_key.view(len(k), 1, 1, -1)
     if mask is None:
-        return same & visible_keys((None, 0), q.shape[1], k.shape[1], q.device) if causal else same
-    return same & given if given.dtype == torch.bool else torch.where(same, given, -torch.inf)
+        assert structure is not None
+        mask = structure.mask(call.q.device)
+    mask = dense(mask) if offsets is None else _both(same_document(call.q, call.k, *offsets), dense(mask))
+    call.mask = mask if bias is None else _both(mask, bias)
+    return component.attend(call, {"causal": False, **scoring})
+
+
+def _both(mask: Tensor, other: Tensor) -> Tensor:
+    """Each is boolean or additive, and `other` is boolean only if `mask` is."""
+    if mask.dtype != torch.bool:
+        return mask + other
+    return mask & other if other.dtype == torch.bool else torch.where(mask, other, -torch.inf)
+
+
+def _refuse(module: nn.Module, name: str, facts: LayerFacts) -> None:
+    if not (name == "indices" and facts.mask_holds_indices):
+        raise AttentionError(
+            f"{type(module).__name__} passed '{name}', which attn-registry does not implement. {_REMEDY}"
+        )
+
+
+def _offsets(module: nn.Module, facts: LayerFacts, of_q: Tensor, of_k: Tensor | None) -> tuple[Tensor, Tensor] | None:
+    if facts.offsets == "refuse":
+        raise AttentionError(
+            f"{type(module).__name__} attends from the decoder to the encoder, and one cu_seq_lens_q cannot describe "
+            "both. Pad the batch instead of packing it."
+        )
+    return None if facts.offsets == "ignore" else (of_q, of_q if of_k is None else of_k)
+
+
+def _causal_without_mask(module: nn.Module, facts: LayerFacts, is_causal: bool | None, q_len: int) -> bool:
+    """Our mask function leaves out no mask that hides a key. So a flag counts only where no mask was asked for."""
+    said = getattr(module, "is_causal", None) if is_causal is None else is_causal
+    if q_len == 1:
+        # One query sees every key either way, and the flag keeps it on the kind of layer that is already bound.
+        return bool(said)
+    if facts.unmasked_sees_all or (said is None and facts.cross):
+        return False
+    if said is None:
+        raise AttentionError(
+            f"{type(module).__name__} passed no mask and has no is_causal, so whether it is causal cannot be told. "
+            "Set is_causal on that module, or give it a mask."
+        )
+    return bool(said)
+
+
+def _drop_unwritten_slots(module: nn.Module, call: Call, bias: Tensor | None) -> Tensor | None:
+    """SDPA's mask function, as an outer model may use, gives no mask for an empty static cache. Returns the bias."""
+    q_len, kv_len = call.q.shape[1], call.k.shape[1]
+    if q_len > kv_len or torch.compiler.is_compiling() or bool(call.k[:, q_len:].any()):
+        raise AttentionError(
+            f"{type(module).__name__} is causal and passed {q_len} queries, {kv_len} keys and no mask, so where the "
+            "queries lie among the keys cannot be told. Give it a mask, or enable the whole model that it is part of."
+        )
+    call.k, call.v = call.k[:, :q_len], call.v[:, :q_len]
+    return None if bias is None else bias[..., :q_len]

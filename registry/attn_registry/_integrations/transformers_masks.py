@@ -1,93 +1,78 @@
 """The mask function that Transformers calls once for a forward pass. It keeps the structure with the mask.
 
-What it returns is a true mask for anything else that reads it, so a model that edits its mask stays right.
+For SDPA, Transformers leaves out a causal mask and trusts each layer's `is_causal`. This function leaves out only the
+mask of one query that sees every key, so a layer gets the pattern that its model asked for.
 """
 
-import dataclasses
 import functools
-import inspect
-from collections.abc import Callable
+import threading
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
+from transformers.utils import import_utils
 
+from .._data.errors import AttentionWarning
+from .mask_tensors import LazyMask, with_structure
 from .structure import Structure
+from .transformers_rules import Rules, read_rules
 
-# From this many scores in a sequence, the mask itself is built only if something reads it.
-_LAZY_SCORES = 1 << 18
-
-
-class LazyMask(Tensor):
-    build: Callable[[], Tensor]
-    structure: Structure | None
-
-    @staticmethod
-    def __new__(
-        cls, shape: tuple[int, ...], device: Any, build: Callable[[], Tensor], structure: Structure
-    ) -> "LazyMask":
-        mask = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=device)
-        mask.build, mask.structure = functools.cache(build), structure
-        return mask
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        def built(mask: LazyMask) -> Tensor:
-            # The operator may write to it, or return a view through which something else will.
-            mask.structure = None
-            return mask.build()
-
-        args, kwargs = tree_map_only(LazyMask, built, (args, kwargs or {}))
-        return operator(*args, **kwargs)
+_UNDERSTOOD = frozenset(
+    {"batch_size", "q_length", "kv_length", "q_offset", "kv_offset", "mask_function", "attention_mask", "local_size"}
+    | {"allow_is_causal_skip", "allow_is_bidirectional_skip", "use_vmap", "dtype", "device", "config"}
+)
+_NO_SKIP = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+_CAUSAL = Rules(right=0)
 
 
-def structure_of(mask: Tensor) -> Structure | None:
-    if isinstance(mask, LazyMask):
-        return mask.structure
-    known: tuple[Structure, int] | None = getattr(mask, "_attn_registry_structure", None)
-    return known[0] if known is not None and known[1] == mask._version else None
+class _Forward(threading.local):
+    """What a model's hook knows of the present call, and its mask function is not given."""
+
+    #: Set if its positions restart. The warnings that this model has already given.
+    warned_of: set[str] | None = None
 
 
-def dense(mask: Any) -> Any:
-    return mask.build() if isinstance(mask, LazyMask) else mask
+present_call = _Forward()
 
 
 def make_mask(**given: Any) -> Tensor | None:
-    """Takes the keywords of `sdpa_mask`. A compiled graph gets that function's mask as it is."""
-    if "q_length" not in given or torch.compiler.is_compiling() or torch._C._get_tracing_state():
-        return _sdpa_mask(given)
-    q_len, kv_len = given["q_length"], given["kv_length"]
-    large = q_len > 1 and q_len * kv_len >= _LAZY_SCORES
-    structure = _recognise(given) if large else None
-    # A static cache's masks may be handed to a compiled graph, which takes only plain tensors.
-    if structure is not None and structure.written is None:
-        return _lazy_mask(given, structure)
-    mask = _sdpa_mask(given)
-    # Most small calls need no mask, and then recognising one would be time lost.
-    if mask is not None and not large:
-        structure = _recognise(given)
-    if mask is None or structure is None:
-        return mask
-    # Tensors made under inference_mode do not count their changes.
-    with torch.inference_mode(False):
-        mask = mask.clone(memory_format=torch.contiguous_format) if mask.is_inference() else mask.contiguous()
-    mask._attn_registry_structure = structure, mask._version  # type: ignore[attr-defined]
-    return mask
-
-
-def _lazy_mask(given: dict[str, Any], structure: Structure) -> LazyMask | None:
-    """None where `sdpa_mask` would give none either."""
-    q_len, kv_len = structure.q_len, structure.kv_len
-    plain = all(each is None for each in (structure.sequences, structure.window, structure.chunk, structure.key_mask))
-    may_skip = given.get("allow_is_causal_skip", True) if structure.causal else given.get("allow_is_bidirectional_skip")
-    if plain and may_skip and q_len == kv_len:
+    """Takes the keywords of `sdpa_mask`."""
+    compiling = torch.compiler.is_compiling()
+    structure = _recognise(given)
+    if not compiling and present_call.warned_of is not None:
+        _warn_if_documents_mix(given, structure)
+    if structure is None:
+        # Without `allow_is_causal_skip`, None means that nothing is hidden.
+        return _sdpa_mask(given | {"allow_is_causal_skip": False})
+    if not compiling and structure.keep is not None and structure.written is None and bool(structure.keep.all()):
+        structure.keep = None
+    if _may_leave_out(given, structure):
         return None
-    build = functools.partial(_full_mask, given)
-    return LazyMask((given["batch_size"], 1, q_len, kv_len), given.get("device", "cpu"), build, structure)
+    if compiling:
+        # A decode step must not wait for the host, or no CUDA graph could hold it.
+        decoding = structure.q_len == 1 and not structure.is_plain()
+        return _full_mask(given) if decoding else with_structure(_full_mask(given), structure.to("cpu"))
+    # `generate` hands a static cache's masks to a compiled graph, which can compute only with plain tensors.
+    forced = structure.causal and structure.q_len == 1 and not given.get("allow_is_causal_skip", True)
+    if (forced or structure.written is not None) and (mask := _sdpa_mask(given)) is not None:
+        return with_structure(mask, structure)
+    device = given.get("device", "cpu")
+    if structure.written is not None:
+        # The cache changes its offset before anything reads the mask.
+        given = given | {"q_offset": structure.written - structure.q_len + given.get("kv_offset", 0)}
+    return LazyMask(given["batch_size"], device, lambda: _full_mask(given).contiguous(), structure)
+
+
+def _may_leave_out(given: dict[str, Any], structure: Structure) -> bool:
+    """Whether there is one query, it sees every key, and the model can do without a mask."""
+    allowed = given.get("allow_is_causal_skip", True) or given.get("allow_is_bidirectional_skip", False)
+    if not allowed or structure.q_len != 1:
+        return False
+    if structure.window is not None and structure.kv_len > (structure.window[0] or 0):
+        return False
+    return structure.keep is None and structure.written is None and structure.chunk is None
 
 
 def _sdpa_mask(given: dict[str, Any]) -> Tensor | None:
@@ -96,76 +81,95 @@ def _sdpa_mask(given: dict[str, Any]) -> Tensor | None:
 
 
 def _full_mask(given: dict[str, Any]) -> Tensor:
-    mask = _sdpa_mask(given | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+    mask = _sdpa_mask(given | _NO_SKIP)
     assert mask is not None
-    return mask.contiguous()
+    return mask
 
 
 def _recognise(given: dict[str, Any]) -> Structure | None:
-    found = _rules(given.get("mask_function", masking_utils.causal_mask_function))
-    if found is None or ("remapped" in found and "sequences" not in found):
+    """None for whatever is not known to mean exactly a `Structure`. No value is read from a tensor."""
+    if "q_length" not in given or any(value is not None and name not in _UNDERSTOOD for name, value in given.items()):
         return None
+    if given.get("use_vmap") or not _sdpa_mask_is_as_known():
+        return None
+    function = given.get("mask_function", masking_utils.causal_mask_function)
+    rules = _CAUSAL if function is masking_utils.causal_mask_function else read_rules(function)
+    structure = None if rules is None else _structure(rules, given)
+    if structure is None or structure.is_plain():
+        return structure
+    if torch.compiler.is_compiling():
+        # An exported program has to run without this process.
+        return None if torch.compiler.is_exporting() else structure
+    tensors = [each for each in structure.tensors() if each is not None]
+    return None if any(each.is_meta or import_utils.is_tracing(each) for each in tensors) else structure
+
+
+def _structure(rules: Rules, given: dict[str, Any]) -> Structure | None:
     q_len, kv_len, keep = given["q_length"], given["kv_length"], given.get("attention_mask")
     q_offset, kv_offset = given.get("q_offset", 0), given.get("kv_offset", 0)
-    causal, window = "causal" in found, found.get("window")
+    causal = rules.right == 0
+    window = None if rules.left is None and not rules.right else (rules.left, rules.right)
+    if isinstance(kv_offset, Tensor) or (rules.chunk is not None and (window is not None or not causal)):
+        return None
+    if window is not None and not causal and rules.left != rules.right:
+        return None
     # A static cache counts its tokens in a tensor, which it changes before any layer attends. A sum is our own.
-    written = q_offset + q_len - kv_offset if causal or window else None
-    if not isinstance(written, Tensor) and written == kv_len:
-        written = None
-    if (
-        isinstance(kv_offset, Tensor)
-        or (written is not None and not causal)
-        or (isinstance(written, int) and written > kv_len)
-    ):
+    written = q_offset + q_len - kv_offset if rules.measures() else None
+    if written is not None and not isinstance(written, Tensor):
+        if written > kv_len:
+            return None
+        written = None if written == kv_len else written
+    if written is not None and not causal:
+        return None
+    if rules.sequences is None:
+        if rules.positions is not None:
+            return None
+    elif keep is not None or written is not None or q_len != kv_len or rules.sequences.shape[1] != kv_len:
         return None
     if keep is not None:
-        if keep.ndim != 2 or keep.dtype != torch.bool or len(keep) != given["batch_size"] or "sequences" in found:
+        if keep.ndim != 2 or keep.dtype != torch.bool or keep.shape[0] != given["batch_size"]:
             return None
         keep = masking_utils.prepare_padding_mask(keep, kv_len, kv_offset)[:, kv_offset : kv_offset + kv_len]
-    if window is not None and causal:
-        window = (window[0], 0)
-    structure = Structure(causal, window, q_len, kv_len, keep, found.get("sequences"), written)
-    return _with_chunks(structure, found, kv_offset) if "chunk" in found else structure
+
+    chunk, origins = rules.chunk or (None, None)
+    positions = rules.positions
+    if origins is not None and rules.sequences is not None:
+        if positions is None:
+            return None
+        positions, origins = positions - origins[:, None], None
+    origins = None if origins is None else origins - kv_offset
+    return Structure(causal, window, q_len, kv_len, keep, rules.sequences, written, chunk, origins, positions)
 
 
-def _with_chunks(structure: Structure, rules: dict[str, Any], kv_offset: int) -> Structure | None:
-    size, left_padding = rules["chunk"]
-    if not structure.causal or structure.window is not None:
-        return None
-    if not isinstance(sequences := structure.sequences, Tensor):
-        return dataclasses.replace(structure, chunk=size, chunk_origins=left_padding - kv_offset)
-    # Transformers counts chunks from position 0, and varlen from each sequence's first token.
-    starts = sequences.diff(prepend=sequences[:, :1] - 1) != 0
-    if "remapped" not in rules or ((rules["remapped"] - left_padding[:, None])[starts] % size).any():
-        return None
-    return dataclasses.replace(structure, chunk=size)
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _sdpa_mask_is_as_known() -> bool:
+    return _agrees(masking_utils.sdpa_mask, masking_utils.causal_mask_function)
 
 
-def _rules(function: Any) -> dict[str, Any] | None:
-    """What a mask function is made of, if that is all Transformers' own and known to us. Otherwise it stays a mask."""
-    if function is masking_utils.causal_mask_function:
-        return {"causal": True}
-    if function is masking_utils.bidirectional_mask_function:
-        return {}
-    if getattr(function, "__module__", None) != masking_utils.__name__ or not inspect.isfunction(function):
-        return None
-    held = dict(
-        zip(function.__code__.co_freevars, (cell.cell_contents for cell in function.__closure__ or ()), strict=True)
-    )
-    match function.__qualname__.partition(".")[0], held:
-        case "sliding_window_overlay", {"sliding_window": int(size)} if size > 0:
-            return {"window": (size - 1, None)}
-        case "sliding_window_bidirectional_overlay", {"sliding_window": int(size)} if size >= 0:
-            return {"window": (size, size)}
-        case "chunked_overlay", {"chunk_size": int(size), "left_padding": Tensor() as left_padding} if size > 0:
-            return {"chunk": (size, left_padding)}
-        case "packed_sequence_mask_function", {"packed_sequence_mask": sequences}:
-            return {"sequences": sequences}
-        case "remap_positions_for_packed_sequence", {"mask_function": inner, "position_ids": positions}:
-            # Within one packed sequence, positions differ as indices do.
-            return None if (rules := _rules(inner)) is None else rules | {"remapped": positions}
-        case "and_masks", {"mask_functions": functions}:
-            parts = [_rules(each) for each in functions]
-            merged = {name: value for part in parts for name, value in (part or {}).items()}
-            return merged if None not in parts and len(merged) == sum(len(part or ()) for part in parts) else None
-    return None
+@functools.cache
+def _agrees(sdpa_mask: Any, causal_mask_function: Any) -> bool:
+    """Whether this version gives offsets and padding the meaning that `_structure` does, on one sample."""
+    # The caller may be tracing, or making its tensors elsewhere.
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        keep = torch.tensor([[True, True, False, True, True]])
+        given = {"batch_size": 1, "q_length": 2, "kv_length": 5, "q_offset": 3, "kv_offset": 1, "attention_mask": keep}
+        try:
+            ours, theirs = _structure(_CAUSAL, given), sdpa_mask(**given, **_NO_SKIP)
+        except (AttributeError, TypeError):
+            return False
+        same = ours is not None and torch.equal(ours.mask("cpu"), theirs)
+        return same and read_rules(causal_mask_function) == _CAUSAL
+
+
+def _warn_if_documents_mix(given: dict[str, Any], structure: Structure | None) -> None:
+    warned, present_call.warned_of = present_call.warned_of, None
+    mixed = given.get("attention_mask") is not None if structure is None else structure.sequences is None
+    if mixed and warned is not None and "packing" not in warned:
+        warned.add("packing")
+        warnings.warn(
+            "position_ids restart, as in a packed batch, but each document will see the ones before it: Transformers "
+            "keeps them apart only without a cache and without an attention mask. Pass use_cache=False and no "
+            "attention_mask, or pass cu_seq_lens_q and cu_seq_lens_k.",
+            AttentionWarning,
+            stacklevel=2,
+        )
