@@ -40,6 +40,9 @@ from tiny import without_masks
 FAULTS = ("wrong", "unused", "failing")
 # A type that runs at none of so many sizes lacks inputs, not another size.
 _MOST_MODELS = 3
+# Their own SDPA is the baseline. Grounding DINO hands BERT a boolean mask, which eager attention adds to the scores.
+# In EfficientLoFTR, SDPA's rounding changes a max pool's choice, and with it the gradients.
+_AGAINST_SDPA = {"grounding-dino", "mm-grounding-dino", "efficientloftr"}
 _ATTENDS = {"softmax", "scaled_dot_product_attention", "multi_head_attention_forward"}
 
 
@@ -183,6 +186,7 @@ def check(model_type: str) -> Result:
         if isinstance(found := _runnable(model_type), Result):
             return found
         model, inputs = found
+        model = _with_sdpa(model) if model_type in _AGAINST_SDPA else model
         _compare(model, inputs, result := Result(model_type, "right"))
         return result
 

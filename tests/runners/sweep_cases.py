@@ -74,10 +74,12 @@ def _keeps_documents_apart(model: Any, inputs: Inputs) -> bool:
     """Eager attention ignores offsets, so it is a yardstick for them only where positions do the same work."""
     alone = _packed(inputs)
     apart = runs(partial(outputs, inputs=alone), model)
-    together = runs(partial(outputs, inputs=alone | {"attention_mask": torch.ones_like(alone["input_ids"])}), model)
-    if apart is None or together is None or apart[0].shape[:2] != (1, LENGTH):
+    other = alone["input_ids"].clone()
+    other[:, :-5] += 1
+    changed = runs(partial(outputs, inputs=alone | {"input_ids": other}), model)
+    if apart is None or changed is None or apart[0].shape[:2] != (1, LENGTH):
         return False
-    return not torch.allclose(apart[0], together[0], rtol=1e-4, atol=1e-4)
+    return torch.allclose(apart[0][:, -5:], changed[0][:, -5:], rtol=1e-4, atol=1e-4)
 
 
 class _NothingForEmptyRows(TorchFunctionMode):

@@ -126,6 +126,7 @@ def picture(pipe):
     ).images
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [flux, wan, qwen_image, unet, sd3, vae, wan_vae])
 def test_outputs_and_gradients_are_unchanged_and_every_layer_comes_to_us(build):
     def result(own):

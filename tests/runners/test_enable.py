@@ -80,6 +80,7 @@ def test_metadata_reaches_the_backend():
         handle.set_metadata(stpe=3)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_an_enabled_model_compiles_as_one_graph_that_follows_its_handle(dynamic):

@@ -137,6 +137,11 @@ def test_blocks_of_keys_that_no_mask_holds_are_refused_at_once():
         ar.enable(transformers.AutoModel.from_config(config))
 
 
+def test_layers_that_never_find_our_function_are_refused_at_once():
+    with pytest.raises(ar.AttentionError, match="always fall back to eager"):
+        ar.enable(tiny_model("kosmos_2_5_vision_model", SIZES[0]))
+
+
 @pytest.mark.parametrize("family", ["llama", "llava"])
 @torch.no_grad()
 def test_a_model_that_shares_the_config_is_not_switched(family):

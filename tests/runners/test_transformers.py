@@ -12,6 +12,8 @@ from accuracy import Baseline, gradients, loss_of
 from attn_registry._integrations import transformers_masks
 from tiny import FAMILIES, MASKS, TOKENS, inputs_for, tiny, without_masks
 
+pytestmark = pytest.mark.slow
+
 
 def output_and_gradients(model, family, mask):
     out = model(**inputs_for(family, mask))[0]

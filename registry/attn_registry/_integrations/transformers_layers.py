@@ -1,5 +1,6 @@
 """Looks a Transformers model over: which layers call the attention interface, and what their calls will mean."""
 
+import inspect
 import re
 from collections.abc import Iterator
 from functools import cache
@@ -149,9 +150,20 @@ def survey(model: Any) -> Survey:
 
 
 def _why_it_never_runs(place: Place) -> str | None:
+    if "get_interface" not in names_used_by(place.module) and _looks_up_an_attribute(type(place.module)):
+        return "its layers look for the attention function in the wrong place, and always fall back to eager"
     if "block_indices=" in names_used_by(place.module) and getattr(place.module, "indexer", None) is not None:
         return "its layers select blocks of keys, which they put in a mask only for eager attention and SDPA"
     return None
+
+
+@cache
+def _looks_up_an_attribute(kind: type) -> bool:
+    """The interface is a mapping, so `getattr` never finds a name in it."""
+    try:
+        return re.search(r"getattr\(\s*ALL_ATTENTION_FUNCTIONS", inspect.getsource(kind)) is not None
+    except (OSError, TypeError):
+        return False
 
 
 def facts_of(place: Place, model: Any) -> LayerFacts:
