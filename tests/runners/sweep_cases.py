@@ -142,7 +142,7 @@ def cases(model: Any, inputs: Inputs) -> dict[str, Case]:
         if batch is not inputs:
             found["padded static cache"] = partial(_generated, inputs=batch, cache_implementation="static")
     for name in takes & {"encoder_hidden_states", "cross_attention_states"}:
-        memory = random(2, 15, field(model.config.get_text_config(), "hidden_size", default=64))
+        memory = random(2, 15, field(getattr(model.config, "text_config", model.config), "hidden_size", default=64))
         found["cross"] = partial(outputs, inputs=inputs | {name: memory})
     pictured = next((each for each in with_images(model, inputs) if runs(partial(outputs, inputs=each), model)), None)
     if pictured is not None:

@@ -107,10 +107,13 @@ def _attend(
     offsets = None if cu_seq_lens_q is None else _offsets(module, facts, cu_seq_lens_q, cu_seq_lens_k)
 
     structure, certain = (None, True) if mask is None else structure_of(mask)
+    plain = structure if certain and structure is not None and structure.is_plain() else None
     # A mask that hides nothing may have been sized for another layer's keys.
-    sees_all = certain and structure is not None and structure.is_plain() and not structure.causal
-    if mask is None or sees_all:
-        causal = not sees_all and _causal_without_mask(module, facts, is_causal, q.shape[1])
+    if plain is not None and (not plain.causal or plain.q_len == q.shape[1] == k.shape[1] == plain.kv_len):
+        mask, causal = None, plain.causal
+    elif mask is None:
+        causal = _causal_without_mask(module, facts, is_causal, q.shape[1])
+    if mask is None:
         if offsets is None:
             uneven = causal and q.shape[1] > 1 and q.shape[1] != k.shape[1]
             call.mask = _drop_unwritten_slots(module, call, position_bias) if uneven else position_bias

@@ -57,7 +57,7 @@ class ForwardCheck:
 
 
 def why_switched_off(layer: Any) -> str | None:
-    name = layer.config._attn_implementation
+    name = layer.config._attn_implementation_internal
     return None if name == IMPLEMENTATION else f"{type(layer).__name__}: its attn_implementation was set to '{name}'"
 
 

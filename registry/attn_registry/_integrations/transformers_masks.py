@@ -40,14 +40,12 @@ present_call = _Forward()
 def make_mask(**given: Any) -> Tensor | None:
     """Takes the keywords of `sdpa_mask`."""
     compiling = torch.compiler.is_compiling()
-    structure = _recognise(given)
+    structure = _recognise(given if compiling else _without_needless_padding(given))
     if not compiling and present_call.warned_of is not None:
         _warn_if_documents_mix(given, structure)
     if structure is None:
         # Without `allow_is_causal_skip`, None means that nothing is hidden.
         return _sdpa_mask(given | {"allow_is_causal_skip": False})
-    if not compiling and structure.keep is not None and structure.written is None and bool(structure.keep.all()):
-        structure.keep = None
     if _may_leave_out(given, structure):
         return None
     if compiling:
@@ -63,6 +61,15 @@ def make_mask(**given: Any) -> Tensor | None:
         # The cache changes its offset before anything reads the mask.
         given = given | {"q_offset": structure.written - structure.q_len + given.get("kv_offset", 0)}
     return LazyMask(given["batch_size"], device, lambda: _full_mask(given).contiguous(), structure)
+
+
+def _without_needless_padding(given: dict[str, Any]) -> dict[str, Any]:
+    """Most batches come with a mask of ones."""
+    keep, first = given.get("attention_mask"), given.get("kv_offset", 0)
+    if keep is None or keep.ndim != 2 or isinstance(first, Tensor) or keep.shape[1] != first + given["kv_length"]:
+        return given
+    readable = not keep.is_meta and not import_utils.is_tracing(keep)
+    return given | {"attention_mask": None} if readable and keep.all() else given
 
 
 def _may_leave_out(given: dict[str, Any], structure: Structure) -> bool:
@@ -88,7 +95,9 @@ def _full_mask(given: dict[str, Any]) -> Tensor:
 
 def _recognise(given: dict[str, Any]) -> Structure | None:
     """None for whatever is not known to mean exactly a `Structure`. No value is read from a tensor."""
-    if "q_length" not in given or any(value is not None and name not in _UNDERSTOOD for name, value in given.items()):
+    if "q_length" not in given:
+        return None
+    if not _UNDERSTOOD.issuperset(given) and any(given[name] is not None for name in given if name not in _UNDERSTOOD):
         return None
     if given.get("use_vmap") or not _sdpa_mask_is_as_known():
         return None
