@@ -149,7 +149,8 @@ def _attend_masked(
         return component.attend(call, {"causal": exact.causal, **scoring})
     if bias is None and not compiling and exact is not None:
         return attend_structured(component, call, exact, scoring)
-    if bias is None and compiling and not torch.compiler.is_exporting():
+    # A mask from a compiled graph may also reach a layer that runs uncompiled, as under checkpointing.
+    if bias is None and not torch.compiler.is_exporting():
         if exact is not None:
             return traced_structured(component, call, exact, scoring, None)
         if structure is not None and offsets is None:

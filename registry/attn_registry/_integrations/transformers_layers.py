@@ -150,7 +150,8 @@ def survey(model: Any) -> Survey:
 
 
 def _why_it_never_runs(place: Place) -> str | None:
-    if "get_interface" not in names_used_by(place.module) and _looks_up_an_attribute(type(place.module)):
+    kind: type = type(place.module)
+    if "get_interface" not in names_used_by(place.module) and _looks_up_an_attribute(kind):
         return "its layers look for the attention function in the wrong place, and always fall back to eager"
     if "block_indices=" in names_used_by(place.module) and getattr(place.module, "indexer", None) is not None:
         return "its layers select blocks of keys, which they put in a mask only for eager attention and SDPA"
