@@ -25,6 +25,8 @@ DECODER = SMALL | {"vocab_size": 1000, "num_key_value_heads": 2, "head_dim": 64,
 class Work(NamedTuple):
     model: nn.Module
     run: Callable[[Any], Tensor]
+    #: The result in a wider dtype, for a model so deep that any two kernels drift apart by rounding.
+    exact: Tensor | None = None
 
 
 def built(kind: str, attention: str = "sdpa", **fields: Any) -> Any:
@@ -49,12 +51,18 @@ def decode(dtype: torch.dtype, padded: bool) -> Work:
         cache.update(*torch.randn(2, 8, 3, 2047, 64, dtype=dtype), layer)
     mask = (torch.arange(2048) >= 100 * padded * torch.arange(8)[:, None]).long()
 
-    def step(own: Any) -> Tensor:
+    def step(own: Any, cache: Any = cache) -> Tensor:
         logits = own(tokens, attention_mask=mask, cache=cache).logits
         cache.crop(-1)
         return logits.float()
 
-    return Work(model, step)
+    wider = torch.float64 if dtype == torch.float32 and tokens.device.type != "mps" else torch.float32
+    wide_cache = transformers.DynamicCache(config=model.config)
+    for layer, each in enumerate(cache.layers):
+        wide_cache.update(each.keys.to(wider), each.values.to(wider), layer)
+    return Work(
+        model, step, step(copy.deepcopy(model).to(tokens.device, wider), wide_cache) if wider != dtype else None
+    )
 
 
 def flux() -> Work:
@@ -106,13 +114,11 @@ def measure(work: Work, backends: list[str], rounds: int, device: str) -> str:
     for backend in backends:
         ar.enable(model := copy.deepcopy(theirs, dict(shared)), backend)
         ours.append(partial(work.run, model))
-        if theirs.dtype == torch.float32:
+        if work.exact is None:
             torch.testing.assert_close(work.run(model), stock(), atol=1e-3, rtol=1e-3)
         else:
-            # In 16 bits any two kernels drift apart over the layers, so the yardstick is how far eager drifts.
-            (eager := copy.deepcopy(theirs, dict(shared))).set_attn_implementation("eager")
-            drift, usual = ((work.run(each) - stock()).norm() for each in (model, eager))
-            assert drift <= 1.5 * usual, (drift, usual)
+            error, usual = ((each - work.exact).norm() for each in (work.run(model), stock()))
+            assert error <= 1.5 * usual, (backend, error, usual)
     # A quick case can afford more rounds, and needs them.
     (once,) = medians([stock], 1, device)
     baseline, *times = medians([stock, *ours, stock], max(rounds, min(20 * rounds, int(0.3 * rounds / once))), device)

@@ -41,8 +41,7 @@ FAULTS = ("wrong", "unused", "failing")
 # A type that runs at none of so many sizes lacks inputs, not another size.
 _MOST_MODELS = 3
 # Their own SDPA is the baseline. Grounding DINO hands BERT a boolean mask, which eager attention adds to the scores.
-# In EfficientLoFTR, SDPA's rounding changes a max pool's choice, and with it the gradients.
-_AGAINST_SDPA = {"grounding-dino", "mm-grounding-dino", "efficientloftr"}
+_AGAINST_SDPA = {"grounding-dino", "mm-grounding-dino"}
 _ATTENDS = {"softmax", "scaled_dot_product_attention", "multi_head_attention_forward"}
 
 
@@ -142,6 +141,13 @@ def _with_sdpa(model: Any) -> nn.Module:
     return twin
 
 
+def _agrees_in_float64(case: Case, wide: nn.Module, registry: ar.Registry | None, exact: list[torch.Tensor]) -> bool:
+    """Gradients jump where rounding takes one ReLU's input across 0, or changes a max pool's choice."""
+    ar.enable(own := copy.deepcopy(wide), registry=registry)
+    found = runs(lambda own: in_float64(case, own), own)
+    return bool(found) and all((a - b).norm() <= 1e-10 * b.norm() for a, b in zip(found, exact, strict=True))
+
+
 def _compare(model: nn.Module, inputs: Inputs, result: Result) -> None:
     wide, faults = copy.deepcopy(model).double(), {}
     rounds = [(_with_sdpa(model), None, result.passed), (copy.deepcopy(model), without_masks(), result.maskless)]
@@ -163,6 +169,9 @@ def _compare(model: nn.Module, inputs: Inputs, result: Result) -> None:
                 if registry is None or not isinstance(error, ar.NoBackendError):
                     faults[name] = "failing", _brief(error)
                 break
+            if over > 1 and "gradients" in name and _agrees_in_float64(case, wide, registry, exact):
+                passed.append(name)
+                continue
             result.worst = max(result.worst, over)
             if over > 1:
                 faults[name] = "wrong", f"{over:.2g} times the allowed error" + " without masks" * bool(registry)

@@ -12,7 +12,7 @@ namespace {
 // The register tile is 6 by kPanelVectors.
 constexpr int kPanelVectors = kRegisters / 8, kPanelRows = kPanelVectors * kLanes;
 
-constexpr int64_t kPrefillKeys = 96, kFewKeys = 3;
+constexpr int64_t kPrefillKeys = 96;
 // Loops that only copy rows prefetch this many ahead, unless q and k are small enough to be in the cache already.
 constexpr int64_t kRowsAhead = 8, kCachedElements = 64 << 10;
 
@@ -93,7 +93,6 @@ class Prefill {
         v_stride_(odd_lines(size_v_)) {}
 
   void run(const Task& task) {
-    if (!task.keys.empty() && task.keys.size() <= kFewKeys && scoring_.plain()) return run_few_keys(task);
     start(task);
     const int64_t tiles = panels_.size() * ((kPrefillKeys + layer_.head_size_v) / 6);
     Block blocks[2], *block = &blocks[0], *next = &blocks[1];
@@ -123,53 +122,6 @@ class Prefill {
 
     int64_t vectors() const { return ceil_div(rows.size(), kLanes); }
   };
-
-  // As in cross-attention to one embedding. Laying the rows into lanes would cost more than all the rest.
-  void run_few_keys(const Task& task) {
-    const Sequence& sequence = task.sequence;
-    unfold(layer_, task, rows_);
-    k_.reserve(kFewKeys * k_stride_);
-    v_.reserve(kFewKeys * v_stride_);
-    staging_.reserve(std::max(size_, size_v_));
-    Block block;
-    block.locate(problem_, task, task.keys.begin);
-    copy(block);
-    const float factor = query_factor(problem_);
-    for (size_t at = 0; at < rows_.size(); ++at) {
-      if (cold_ && at + kRowsAhead < rows_.size()) {
-        prefetch_row(problem_.q, query_row(problem_, sequence, rows_[at + kRowsAhead]));
-        prefetch_output(problem_, sequence, rows_[at + kRowsAhead]);
-      }
-      read(problem_.q, query_row(problem_, sequence, rows_[at]), layer_.head_size, staging_);
-      const Range seen = visible_keys(layer_, sequence.position(rows_[at].query), sequence.kv_len) & task.keys;
-      finish_row(problem_, task, rows_, at,
-                 attend_row(seen.begin - task.keys.begin, seen.empty() ? 0 : seen.size(), factor));
-    }
-  }
-
-  // From the query in `staging_` to its weighted values there, over `count` copied keys.
-  INLINE Partial attend_row(int64_t first, int64_t count, float factor) {
-    Floats scores = splat(-kInfinity);
-    float maximum = kLowest;
-    for (int64_t key = 0; key < count; ++key) {
-      Floats products{};
-      for (int64_t column = 0; column < size_; column += kLanes) {
-        products = fma(load(staging_ + column), load(k_ + (first + key) * k_stride_ + column), products);
-      }
-      const float score = sum_of_lanes(products) * factor;
-      scores = lane_numbers(EachLane{}) == splat_int(key) ? splat(score) : scores;
-      maximum = std::max(maximum, score);
-    }
-    const Floats weights = exp(scores - splat(maximum));
-    for (int64_t column = 0; column < size_v_; column += kLanes) {
-      Floats values{};
-      for (int64_t key = 0; key < count; ++key) {
-        values = fma(splat(weights[key]), load(v_ + (first + key) * v_stride_ + column), values);
-      }
-      store(staging_ + column, values);
-    }
-    return {staging_, maximum, sum_of_lanes(weights)};
-  }
 
   void start(const Task& task) {
     const int64_t count = ceil_div(task.rows.size(), kPanelRows);

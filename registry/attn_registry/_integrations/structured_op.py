@@ -4,7 +4,6 @@ A graph cannot branch on where the padding lies or whether positions restart, so
 looks at those values when it runs, and takes the way that an uncompiled call takes, to the same backend.
 """
 
-import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -13,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._run.calling.compiled import _seeded
+from .._data.locks import fork_safe_lock
+from .._run.calling.compiled import seeded
 from ..toolkit import Call
 from .component import Component
 from .structure import Structure
@@ -33,7 +33,7 @@ _TAGS = (torch.Tag.cudagraph_unsafe,)
 # A model has a few masks in each step, and all its layers share each one's plans.
 _KEPT = 8
 _structures: OrderedDict[tuple[Any, ...], Structure] = OrderedDict()
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 
 
 def traced_structured(
@@ -66,7 +66,7 @@ def _run(arguments: tuple[Any, ...]) -> tuple[Tensor, list[Tensor]]:
         q, k, v, sinks = inputs
         component, call = Component.from_token(token), Call(q, k, v, sinks=sinks, dropout=dropout)
         structure, scoring = _structure(q, k, tensors, *rules), {"scale": scale, "softcap": softcap}
-        with _seeded(seed, q.device), torch.autocast(q.device.type, enabled=False):
+        with seeded(seed, q.device), torch.autocast(q.device.type, enabled=False):
             if mask is None or _describes(structure, mask):
                 out = attend_structured(component, call, structure, scoring)
             else:

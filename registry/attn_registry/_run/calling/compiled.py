@@ -52,7 +52,7 @@ def empty_result(q: Tensor, v: Tensor, return_lse: bool) -> tuple[Tensor, Tensor
 def _eager(*arguments: Any) -> tuple[Tensor, Tensor]:
     plan_token, seed, layer_token, *_ = arguments[_DIFFERENTIABLE:]
     layer, call = SharedLayer.from_token(layer_token), _call_of(arguments)
-    with _seeded(seed, call.q.device), torch.autocast(call.q.device.type, enabled=False):
+    with seeded(seed, call.q.device), torch.autocast(call.q.device.type, enabled=False):
         (out, lse), _ = dispatch(layer, call, None if plan_token is None else Plan._from_token(layer, plan_token))
     return out.contiguous(), lse.contiguous() if call.return_lse and lse is not None else out.new_empty(0).float()
 
@@ -117,7 +117,7 @@ _attend.register_autograd(_backward, setup_context=_save)
 
 
 @contextmanager
-def _seeded(seed: Tensor | None, device: torch.device) -> Iterator[None]:
+def seeded(seed: Tensor | None, device: torch.device) -> Iterator[None]:
     if seed is None:
         yield
         return
