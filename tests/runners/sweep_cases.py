@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from accuracy import gradients, loss_of
+from accuracy import gradients, in_float64, loss_of
 from sweep_inputs import LENGTH, Inputs, field, parameters_of, random, with_images
 
 Case: TypeAlias = Callable[[Any], list[Tensor]]
@@ -105,11 +105,12 @@ def _padded(model: Any, inputs: Inputs) -> Iterator[tuple[str, Inputs, Tensor]]:
         keep = keep.repeat_interleave(len(inputs[name]) // 2, 0)
         given, other = inputs | {"attention_mask": keep.long()}, inputs[name].clone()
         other[~keep] += 1
-        usual = runs(partial(outputs, inputs=given), model)
+        usual = runs(partial(in_float64, partial(outputs, inputs=given)), model)
         with _NothingForEmptyRows():
-            changed = runs(partial(outputs, inputs=given | {name: other}), model)
+            changed = runs(partial(in_float64, partial(outputs, inputs=given | {name: other})), model)
         if usual is not None and changed is not None:
-            meant = usual[0] == changed[0]
+            # Other padding reaches other experts, and a CPU may round a product by its number of rows.
+            meant = torch.isclose(usual[0], changed[0], rtol=1e-11, atol=1e-11)
             meant = meant.all(-1, keepdim=True).expand_as(meant)
             if meant.shape[:2] == keep.shape:
                 meant = meant & keep.view(*keep.shape, *[1] * (meant.ndim - 2))
