@@ -37,7 +37,7 @@ def ignoring(option):
 
     def build(setup):
         if option in PLAN_OPTIONS:
-            stripped = changed(batch=lambda call: dataclasses.replace(call.batch, **{option.name: None}))
+            stripped = changed(batch=lambda call: call.batch and dataclasses.replace(call.batch, **{option.name: None}))
             return WithoutPlanOption(setup, lambda spec: {}, stripped)
         if option in SPEC_OPTIONS and not option.training_only:
             return Tampered(
@@ -55,7 +55,8 @@ def ignorable():
     for option, capability in itertools.product(OPTIONS, declared.capabilities[:4]):
         (form,) = capability.forms
         on_form = option.feature in capability.features if option.feature else bool(capability.kv_dtypes)
-        if on_form and (option.name, form) != ("causal", "decode"):
+        # A kernel that reads a latent cache as any two views is right.
+        if on_form and (option.name, form) != ("causal", "decode") and option.name != "latent":
             yield pytest.param(option, form, id=f"{option.name}-{form}")
 
 
@@ -63,7 +64,7 @@ def ignorable():
 @pytest.mark.parametrize(("option", "form"), [*ignorable()])
 def test_the_kit_fails_a_kernel_that_ignores_an_option(option, form, approximate):
     features = {option.feature, "causal"} - {None}
-    fp8 = ["fp8_e4m3"] if option.feature is None else []
+    fp8 = ["fp8_e4m3", "fp8_e5m2"] if option.feature in (None, "tensor_scales") else []
     can = {"forms": form, "dtypes": "bfloat16", "features": features, "head_sizes": [16], "kv_dtypes": fp8}
     planted = backend(
         "planted", can | {"needs_host_lengths": True}, contract=3, build=ignoring(option), approximate=approximate
@@ -91,9 +92,11 @@ def test_an_approximate_kernel_that_ignores_nothing_passes():
 
 @each_of(SPEC_OPTIONS)
 def test_a_spec_option_has_a_flag_and_is_refused_unless_declared(option, capsys):
-    value = option.cases[0][option.name]
-    words = [] if value is True else [",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
-    assert main(["explain", "--platform", "cpu", "--json", "=".join([f"--{option.name}", *words])]) == 0
+    value, flags = option.cases[0][option.name], [f"--form={option.forms[0]}"]
+    for name, each in option.cases[0].items():
+        words = [] if each is True else [",".join(map(str, each)) if isinstance(each, tuple) else str(each)]
+        flags.append("=".join([f"--{name.replace('_', '-')}", *words]))
+    assert main(["explain", "--platform", "cpu", "--json", *flags]) == 0
     spec = ar.Spec(**json.loads(capsys.readouterr().out)[0]["spec"])
     assert getattr(spec, option.name) == value
     choice = ar.select(spec, platform="cpu", registry=registry(backend("plain", {"features": []}, contract=3)))
@@ -101,10 +104,11 @@ def test_a_spec_option_has_a_flag_and_is_refused_unless_declared(option, capsys)
     assert option.words in str(choice)
 
 
-@each_of(OPTIONS)
+@each_of([each for each in OPTIONS if each.name != "latent"])
 def test_an_option_reaches_the_kernel_through_every_one_off_call_that_has_it(option):
-    kernels, forms = [], [form for form, call in ONE_OFFS.items() if option.name in inspect.signature(call).parameters]
-    assert forms == list(ONE_OFFS) or option.name in ("mask", "dropout", "delimiters", "k_scale", "v_scale")
+    keyword = getattr(option, "keyword", option.name)
+    kernels, forms = [], [form for form, call in ONE_OFFS.items() if keyword in inspect.signature(call).parameters]
+    assert forms == [form for form in ONE_OFFS if form in option.forms] or keyword in ("dropout", "k_scale", "v_scale")
     assert forms
 
     class Recording(Constant):
@@ -122,8 +126,8 @@ def test_an_option_reaches_the_kernel_through_every_one_off_call_that_has_it(opt
             ONE_OFFS[form](sample.q, sample.k, sample.v, **sample.step, **sample.options, **in_spec)
         call = kernels[-1].calls[-1]
         holder = kernels[-1].spec if in_spec else call.batch if option in PLAN_OPTIONS else call
-        found, given = getattr(holder, option.name), (in_spec | sample.step | sample.options)[option.name]
-        assert found is given or json.dumps(found) == json.dumps(given)
+        found, given = getattr(holder, option.name), (in_spec | sample.step | sample.options)[keyword]
+        assert torch.equal(found, given) if torch.is_tensor(given) else json.dumps(found) == json.dumps(given)
 
 
 def test_a_plugin_cannot_have_meant_a_feature_from_after_its_contract():

@@ -42,6 +42,7 @@ _ON_FIRST_USE = {
     "attention": "._run.one_off",
     "varlen_attention": "._run.one_off",
     "paged_attention": "._run.one_off",
+    "write_cache": "._run.write_cache",
     "merge_attention": "._run.merge",
     "get_attn_backend": "._run.short_form",
     "enable": "._integrations.enable",
@@ -63,6 +64,7 @@ if _TYPE_CHECKING:
     from ._run.planning.graph_plan import GraphPlan
     from ._run.planning.plan import Plan
     from ._run.short_form import get_attn_backend
+    from ._run.write_cache import write_cache
     from ._tuning.report import Tuning
     from ._tuning.tune import tune
 
@@ -143,4 +145,5 @@ __all__ = [
     "unregister_backend",
     "use",
     "varlen_attention",
+    "write_cache",
 ]

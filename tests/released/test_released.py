@@ -51,7 +51,10 @@ def test_the_public_surface_has_only_grown(path):
         assert {name: {*each} - {*new[section][name]} for name, each in old[section].items()} == {
             name: set() for name in old[section]
         }
-    assert new["op"] == old["op"]
+    (old_arguments, old_results), (new_arguments, new_results) = (each["op"].split(") -> ") for each in (old, new))
+    added = new_arguments.removeprefix(old_arguments).split(", ")
+    assert (added[0], new_results) == ("", old_results)
+    assert all("=" in each for each in added[1:])
 
 
 @files("snapshot")

@@ -222,6 +222,8 @@ def test_a_sparse_table_is_scattered_on_the_device(monkeypatch):
     monkeypatch.setattr(pages, "_LARGE_TABLE", 0)
     monkeypatch.setattr(pages, "sent_to", lambda device, values: sent.append(values.numel()) or values)
     sent, rows = [], pages.read_rows([[7, 8, 9], [], [5]], [6, 0, 1], 2)
-    host, device = pages.ReachedPages.of(rows, [1] * 3, [6, 0, 1], ar.Pattern(2, 0), 2).tables(9, torch.device("cuda"))
+    host, device = pages.ReachedPages.of(rows, [1] * 3, [6, 0, 1], ar.Pattern(2, 0), None, 2).tables(
+        9, torch.device("cuda")
+    )
     assert host.tolist() == device.tolist() == [[0, 8, 9] + [0] * 6, [0] * 9, [5] + [0] * 8]
     assert sent == [6]

@@ -41,7 +41,8 @@ def test_random_items_match_the_reference(seed, device, monkeypatch):
         ([[9]], "below its request's 9 tokens"),
         ([[-1]], "has -1"),
         ([], "each of the 1"),
-        ([3], "1-D"),
+        ([3], "must be a list of positions"),
+        ([[[3]]], "1-D"),
     ],
 )
 def test_wrong_delimiters_are_refused(delimiters, words):

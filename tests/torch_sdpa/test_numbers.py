@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import attn_registry as ar
-from attn_backends.torch_sdpa import dense, in_place, paged
+from attn_backends.torch_sdpa import dense, gather, in_place
 from attn_registry import reference
 from problems import Draw, assert_gradients_match, assert_matches, check
 
@@ -37,7 +37,7 @@ def test_random_gradients(form, device):
 @pytest.mark.parametrize("form", ["dense", "prefill", "decode"])
 def test_budgets_so_small_that_heads_batches_and_blocks_are_all_cut(form, monkeypatch):
     monkeypatch.setattr(dense, "_CPU_SCORES", 3000)
-    monkeypatch.setattr(paged, "_CPU_BYTES", 1)
+    monkeypatch.setattr(gather, "_CPU_BYTES", 1)
     each_seed(80, lambda seed: check(Draw(1000 + seed), form, grad=form == "dense"))
 
 

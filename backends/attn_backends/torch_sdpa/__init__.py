@@ -13,14 +13,16 @@ _SCORING = (
     *("causal", "gqa", "head_size_v", "window", "noncausal_window", "chunk", "nonpositive_scale"),
     *("softcap", "alibi", "sinks", "lse", "deterministic"),
 )
-_TRAINING = ("grad", "lse_grad", "bias_grad", "dropout")
+_UNPAGED = (*_SCORING, "spans", "grad", "lse_grad", "bias_grad", "dropout")
 
 
-def _paged(form: str, feature: str, hardware: tuple[str, ...] = (), *, needs_host_lengths: bool) -> Capability:
+def _paged(
+    form: str, features: tuple[str, ...], hardware: tuple[str, ...] = (), *, needs_host_lengths: bool
+) -> Capability:
     return Capability(
         forms=form,
         dtypes=_DTYPES,
-        features=(*_SCORING, feature),
+        features=(*_SCORING, "latent", "selected_keys", "tensor_scales", *features),
         kv_dtypes=_FP8,
         hardware=hardware,
         needs_host_lengths=needs_host_lengths,
@@ -49,13 +51,13 @@ def attention_backends() -> Iterator[Backend]:
         hardware=("cpu", "cuda", "rocm", "mps"),
         packages=(Package("torch", checked="2.13.0", versions=">=2.10", module="torch"),),
         capabilities=(
-            Capability(forms="dense", dtypes=_DTYPES, features=(*_SCORING, *_TRAINING, "mask", "cuda_graph")),
+            Capability(forms="dense", dtypes=_DTYPES, features=(*_UNPAGED, "mask", "selected_keys", "cuda_graph")),
             # Varlen and prefill loop over the host's lengths, so they cannot be captured.
-            Capability(forms="varlen", dtypes=_DTYPES, features=(*_SCORING, *_TRAINING), needs_host_lengths=True),
-            _paged("prefill", "multi_item", needs_host_lengths=True),
+            Capability(forms="varlen", dtypes=_DTYPES, features=_UNPAGED, needs_host_lengths=True),
+            _paged("prefill", ("multi_item", "spans", "tree"), needs_host_lengths=True),
             # Without lengths, decode reads as many keys as the bound says, which only a GPU can afford.
-            _paged("decode", "cuda_graph", ("cpu",), needs_host_lengths=True),
-            _paged("decode", "cuda_graph", ("cuda", "rocm", "mps"), needs_host_lengths=False),
+            _paged("decode", ("cuda_graph",), ("cpu",), needs_host_lengths=True),
+            _paged("decode", ("cuda_graph",), ("cuda", "rocm", "mps"), needs_host_lengths=False),
         ),
         limits=_limits,
         rank=Rank(10, "the portable fallback"),

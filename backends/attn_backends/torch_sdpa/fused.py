@@ -34,6 +34,8 @@ def pick_fused(inputs: Inputs, rules: Rules, biased: bool) -> Fused | None:
     # The CPU kernel hides causal scores before it scales them, and so gives NaN for a scale of 0 or less.
     if rules.softcap is not None or slopes is not None or rules.scale <= 0:
         return None
+    if rules.wide_bias and not q.is_cpu:
+        return None
     grad = inputs.needs_grad
     if grad and (rules.want_lse or (mask is not None and mask.requires_grad)):
         return None

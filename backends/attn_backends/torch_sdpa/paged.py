@@ -3,24 +3,23 @@
 Only slots that hold a request's tokens are ever read, because a masked NaN would still spoil the sum.
 """
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from attn_registry import AttentionError, Pattern
+from attn_registry import Pattern
 from attn_registry.toolkit import Batch, Call, Result, merge_stacked, with_sinks
 
-from . import in_place
+from . import in_place, selected
 from .dense import KEY_BLOCK, attend, joined, solve
 from .fused import pick_fused
-from .gather import gather_blocks, gather_pages
+from .gather import blocks_at_once, check_page_range, checked_pages, gather_caches, gather_pages, is_latent, page_range
+from .irregular import Visibility, attend_irregular
 from .items import attend_items
 from .problem import Inputs, Rules
-
-# Keys gathered at a time. A CPU's are still in its cache when the kernel reads them.
-_CPU_BYTES, _GPU_BYTES = 6 << 20, 256 << 20
 
 
 class Group(NamedTuple):
@@ -53,6 +52,13 @@ class PagedPlan:
         self.by_bound = by_bound
         self._batch, self._pattern, self._dtype = batch, pattern, dtype
         self._groups: list[Group] | None = None
+        self._single_queries: Tensor | None = None
+
+    def single_queries(self) -> Tensor:
+        """The requests of all groups, for a call that selects its keys and so needs none located."""
+        if self._single_queries is None:
+            self._single_queries = torch.cat([self._batch.device.kv_lens[:0].long(), *self._by_shape().values()])
+        return self._single_queries
 
     def groups(self) -> list[Group]:
         if self._groups is None:
@@ -62,7 +68,7 @@ class PagedPlan:
     def update(self, batch: Batch) -> None:
         self._batch = batch
         if not self.by_bound:
-            self._groups = None
+            self._groups = self._single_queries = None
         for group in self._groups or ():
             for old, new in zip(group, self._locate(group.requests, group.shape), strict=True):
                 if isinstance(old, Tensor) and isinstance(new, Tensor) and old is not new:
@@ -98,26 +104,13 @@ class PagedPlan:
             slots=(pages * page_size + tokens % page_size).view(-1, size),
             bias=torch.zeros_like(padding, dtype=self._dtype).masked_fill_(padding & ~empty, -torch.inf),
             empty=empty.reshape(-1, blocks, 1).clone() if self.by_bound or not requests.is_cpu else None,
-            page_range=_page_range(pages) if self._batch.device_plan and not self.by_bound else None,
+            page_range=page_range(pages) if self._batch.device_plan and not self.by_bound else None,
             sparse_indices=[],
         )
 
 
 def in_group(batch: Batch, request: int) -> bool:
-    return batch.q_lens[request] == 1 and not (batch.delimiters and batch.delimiters[request])
-
-
-def _page_range(pages: Tensor) -> tuple[int, int] | None:
-    """Nobody has checked a device plan's page ids. On a CPU a wrong one would be a stray read, and looking is free."""
-    return (int(pages.min()), int(pages.max())) if pages.is_cpu else None
-
-
-def _check_page_range(found: tuple[int, int] | None, cache: Tensor) -> None:
-    for page in (page for page in found or () if not 0 <= page < len(cache)):
-        raise AttentionError(
-            f"A request reads page {page} of page_table, but the cache has pages 0 to {len(cache) - 1}. "
-            "To see which entry that is, plan without max_q_len and max_kv_len."
-        )
+    return batch.q_lens[request] == 1 and not any(each and each[request] for each in (batch.delimiters, batch.spans))
 
 
 def _on(device: torch.device, values: Sequence[int]) -> Tensor:
@@ -134,7 +127,7 @@ def _block_shape(keys: int, on_cpu: bool) -> tuple[int, int]:
 
 def attend_group(call: Call, group: Group, rules: Rules) -> Result:
     """The result for `group.rows` of q."""
-    _check_page_range(group.page_range, call.k)
+    check_page_range(group.page_range, call.k)
     if group.empty is None and in_place.suits(call, group.slots):
         if not group.sparse_indices:
             group.sparse_indices.append(in_place.sparse_indices(group.slots, call.q.shape[1], call.k.shape[2]))
@@ -164,17 +157,13 @@ def attend_group(call: Call, group: Group, rules: Rules) -> Result:
 
 def _gathered_blocks(call: Call, group: Group, rules: Rules) -> Iterator[Result]:
     """The loop is kept bare: each gather evicts the interpreter's own data from the CPU's cache."""
-    (blocks, size), (_, _, kv_heads, head_size), dtype = group.shape, call.k.shape, call.q.dtype
-    block_bytes = size * kv_heads * head_size * dtype.itemsize
-    at_once = max(1, (_CPU_BYTES if call.q.is_cpu else _GPU_BYTES) // block_bytes)
+    (blocks, size), (_, _, kv_heads, head_size) = group.shape, call.k.shape
+    at_once = blocks_at_once(call, size)
     # A KV head's group of query heads goes along the length axis.
     queries = call.q[group.rows].contiguous().view(-1, 1, kv_heads, call.q.shape[1] // kv_heads, head_size)
     queries = queries.expand(-1, blocks, -1, -1, -1).contiguous().flatten(0, 1)
-    keys, values = (
-        gather_blocks(cache, group.slots, at_once, dtype, name) for name, cache in (("k", call.k), ("v", call.v))
-    )
-    fused = None
-    for q, k, v, bias in zip(queries.split(at_once), keys, values, group.bias.split(at_once), strict=True):
+    gathered, fused = gather_caches(call, group.slots, at_once), None
+    for q, (k, v), bias in zip(queries.split(at_once), gathered, group.bias.split(at_once), strict=True):
         fused = fused or pick_fused(Inputs(q, k, v, bias, call.alibi_slopes), rules, biased=True)
         if fused is not None:
             yield fused.run(q, k, v, bias, False, rules)
@@ -183,18 +172,33 @@ def _gathered_blocks(call: Call, group: Group, rules: Rules) -> Iterator[Result]
 
 
 def attend_request(call: Call, batch: Batch, request: int, rows: slice, rules: Rules) -> Result:
-    """One request with several queries, or with items."""
-    size, kv_len = call.k.shape[1], batch.kv_lens[request]
-    first = rules.pattern.first_key(kv_len - batch.q_lens[request])
-    rules = rules._replace(pattern=rules.pattern.without_first(first))
+    """One request with several queries, or with items or spans."""
+    size, q_len, kv_len = call.k.shape[1], batch.q_lens[request], batch.kv_lens[request]
+    pattern = rules.pattern._replace(spans=batch.spans[request] if batch.spans else ())
+    visibility = Visibility(pattern, q_len, kv_len, _tree_of(batch, request))
+    if call.key_indices is not None and selected.is_sparse(call.key_indices, visibility):
+        return selected.attend_request(call, batch, request, rows, visibility, rules)
+
+    first = pattern.first_key(kv_len - q_len)
+    rules = rules._replace(pattern=pattern.without_first(first))
     pages = batch.device.page_table[request, first // size : -(-kv_len // size)]
-    if batch.device_plan:
-        _check_page_range(_page_range(pages), call.k)
+    pages = checked_pages(pages, call.k) if batch.device_plan else pages
     tokens = slice(first % size, first % size + kv_len - first)
-    k, v = (gather_pages(cache, pages, tokens, call.q.dtype) for cache in (call.k, call.v))
-    q, delimiters = call.q[None, rows], batch.delimiters[request] if batch.delimiters else ()
-    if delimiters:
-        out, lse = attend_items(q, k[None], v[None], rules, [at - first for at in delimiters], call)
+    q, k = call.q[None, rows], gather_pages(call.k, pages, tokens, call.q.dtype)[None]
+    v = k[..., : call.v.shape[3]] if is_latent(call) else gather_pages(call.v, pages, tokens, call.q.dtype)[None]
+    if delimiters := batch.delimiters[request] if batch.delimiters else ():
+        out, lse = attend_items(q, k, v, rules, [at - first for at in delimiters], call)
+    elif rules.pattern.spans or visibility.tree is not None or call.key_indices is not None:
+        indices = None if call.key_indices is None else call.key_indices[None, rows].long() - first
+        dense = dataclasses.replace(call, q=q, k=k, v=v, key_indices=indices)
+        out, lse = attend_irregular(dense, visibility._replace(pattern=rules.pattern, kv_len=kv_len - first), rules)
     else:
-        out, lse = attend(q, k[None], v[None], rules, None, call.sinks, call.alibi_slopes)
+        out, lse = attend(q, k, v, rules, None, call.sinks, call.alibi_slopes)
     return out[0], None if lse is None else lse[0]
+
+
+def _tree_of(batch: Batch, request: int) -> Tensor | None:
+    if not (batch.tree and batch.tree_table and batch.tree[request]):
+        return None
+    start = sum(map(len, batch.tree[:request]))
+    return batch.tree_table.rows[start : start + len(batch.tree[request])]

@@ -18,6 +18,8 @@ class Rules(NamedTuple):
     want_lse: bool = False
     #: Lengths change from call to call, so a kernel that plans for each shape would be slow.
     ragged: bool = False
+    #: The mask holds ALiBi, which 16 bits would be too coarse for.
+    wide_bias: bool = False
 
 
 class Inputs(NamedTuple):

@@ -13,8 +13,9 @@ from torch.nn.functional import pad
 from .._data.errors import AttentionError
 from .._data.spec import Spec
 from .._select.assess import Assessment
-from ..toolkit import Batch, Indices
+from ..toolkit import Batch, Indices, RequestTable
 from ..toolkit._kernel import ON_DEVICE
+from ..toolkit._tables import request_tables
 from .integers import sent_to
 from .pages import ReachedPages, read_rows, too_few_columns
 from .sequences import DeviceSequences, HostSequences, Sequences
@@ -48,17 +49,22 @@ def build_batch(
     pages, max_kv_len = None, sequences.max_kv_len
     if isinstance(sequences, HostSequences):
         host, lengths = _host_lengths(sequences, device)
-        known = {"q_lens": sequences.q_lens, "kv_lens": sequences.kv_lens, **sequences.options}
+        known: dict[str, Any] = {"q_lens": sequences.q_lens, "kv_lens": sequences.kv_lens}
         pages = sequences.reached_pages(spec, page_size)
     else:
         host, lengths = None, _device_lengths(sequences, device)
         known = {"q_lens": ON_DEVICE, "kv_lens": ON_DEVICE}
+    tables = request_tables(sequences.options, device) if sequences.options else {}
+    known |= {**sequences.options, **tables}
 
     if pages is not None:
         pages.check_ids(num_pages)
         host_table, table = pages.tables(width or max(1, -(-max_kv_len // (page_size or 1))), device)
     elif isinstance(sequences.table, Tensor) and page_size:
-        host_table, table = ON_DEVICE, _table_in_place(backend, sequences, sequences.table, lengths, page_size)
+        host_table, table = ON_DEVICE, _table_in_place(sequences, sequences.table, lengths, page_size)
+        if backend.capability is not None and backend.capability.needs_zeroed:
+            used = table[:, : max(1, -(-max_kv_len // page_size))]
+            table = _without_unreached(spec, used, lengths, tables.get("span_table"), page_size)
         max_kv_len = min(max_kv_len, table.shape[1] * page_size)
     else:
         host_table, table = (torch.empty((sequences.size, 0), dtype=torch.int32, device=at) for at in ("cpu", device))
@@ -120,27 +126,30 @@ def _device_lengths(sequences: DeviceSequences, device: torch.device) -> dict[st
     return lengths
 
 
-def _table_in_place(
-    backend: Assessment, sequences: Sequences, table: Tensor, lengths: Mapping[str, Tensor], page_size: int
-) -> Tensor:
+def _table_in_place(sequences: Sequences, table: Tensor, lengths: Mapping[str, Tensor], page_size: int) -> Tensor:
     if isinstance(sequences, HostSequences) and sequences.max_kv_len > table.shape[1] * page_size:
         for request, (q_len, kv_len) in enumerate(zip(sequences.q_lens, sequences.kv_lens, strict=True)):
             if q_len and kv_len > table.shape[1] * page_size:
                 raise too_few_columns(request, kv_len, page_size, table.shape[1])
-    table = _on(lengths["kv_lens"].device, "page_table", table)
-    if backend.capability is None or not backend.capability.needs_zeroed:
-        return table
-    used = table[:, : max(1, -(-sequences.max_kv_len // page_size))]
-    return _without_unreached(backend.setup.spec, used, lengths, page_size)
+    return _on(lengths["kv_lens"].device, "page_table", table)
 
 
-def _without_unreached(spec: Spec, table: Tensor, lengths: Mapping[str, Tensor], page_size: int) -> Tensor:
+def _without_unreached(
+    spec: Spec, table: Tensor, lengths: Mapping[str, Tensor], spans: RequestTable | None, page_size: int
+) -> Tensor:
     """For a kernel that loads unused slots, and so would follow whatever lies in unused entries."""
     q_lens, kv_lens = (each[: len(table), None] for each in (lengths["cu_seqlens_q"].diff(), lengths["kv_lens"]))
     starts = torch.arange(0, table.shape[1] * page_size, page_size, device=table.device)
     reached = starts < kv_lens * (q_lens > 0)
     if spec.pattern.most_keys(limit := table.shape[1] * page_size) < limit:
-        reached &= starts > spec.pattern.first_key(kv_lens - q_lens) - page_size
+        position = (kv_lens - q_lens)[:, 0]
+        first = spec.pattern.first_key(position)
+        if spans is not None:
+            start, end = spans.rows.unbind(1)
+            owner = torch.searchsorted(spans.offsets[1:], torch.arange(len(start), device=table.device), right=True)
+            widest = spec.pattern._replace(left=None).first_key(position)[owner].maximum(start)
+            first = first.scatter_reduce(0, owner, widest.where(position[owner] < end, first[owner]), "amin")
+        reached &= starts > first[:, None] - page_size
     return (table * reached).int().contiguous()
 
 

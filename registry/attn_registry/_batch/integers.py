@@ -12,6 +12,8 @@ from .._data.errors import AttentionError
 
 Ints: TypeAlias = Tensor | Sequence[int]
 Table: TypeAlias = Tensor | Sequence[Sequence[int]]
+SpansLike: TypeAlias = Tensor | Sequence[Table | None]
+TreeLike: TypeAlias = Tensor | Sequence[Ints | None]
 
 
 def integers(name: str, values: object, ndim: int) -> Tensor:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._data.errors import AttentionError
-from .._data.pattern import Pattern
+from .._data.pattern import Pattern, Spans
 from .._data.values import INT32_MAX
 from .integers import integers, sent_to
 
@@ -65,14 +65,21 @@ class ReachedPages:
 
     @classmethod
     def of(
-        cls, table: Sequence[Row], q_lens: Sequence[int], kv_lens: Sequence[int], pattern: Pattern, page_size: int
+        cls,
+        table: Sequence[Row],
+        q_lens: Sequence[int],
+        kv_lens: Sequence[int],
+        pattern: Pattern,
+        spans: Sequence[Spans] | None,
+        page_size: int,
     ) -> ReachedPages:
         starts, rows = [], []
         for request, (row, q_len, kv_len) in enumerate(zip(table, q_lens, kv_lens, strict=True)):
             end = -(-kv_len // page_size) if q_len else 0
             if end > len(row):
                 raise too_few_columns(request, kv_len, page_size, len(row))
-            starts.append(pattern.first_key(kv_len - q_len) // page_size)
+            own = pattern._replace(spans=spans[request]) if spans else pattern
+            starts.append(own.first_key(kv_len - q_len) // page_size)
             rows.append(row[starts[-1] : end])
         ids = np.concatenate([_NO_PAGES, *rows])
         pages = cls(starts, rows, ids, int(ids.max(initial=-1)))

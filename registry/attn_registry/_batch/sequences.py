@@ -11,11 +11,14 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.utils._pytree import tree_leaves
 
 from .._data.errors import AttentionError
 from .._data.findings import Extent
 from .._data.locks import cached_property
+from .._data.option_kinds import Lengths
 from .._data.options import PLAN_OPTIONS
+from .._data.plan_options import check_together
 from .._data.spec import Spec, require_need
 from .._data.text import listed
 from .._data.values import INT32_MAX, whole
@@ -69,7 +72,8 @@ class HostSequences:
             return None
         if page_size is None and spec.pattern.most_keys(self.max_kv_len) < self.max_kv_len:
             return None
-        return ReachedPages.of(self.table, self.q_lens, self.kv_lens, spec.pattern, page_size or self.max_kv_len or 1)
+        spans, size = self.options.get("spans"), page_size or self.max_kv_len or 1
+        return ReachedPages.of(self.table, self.q_lens, self.kv_lens, spec.pattern, spans, size)
 
     def check_pages(self, spec: Spec, page_size: int | None, num_pages: int | None) -> None:
         if pages := self.reached_pages(spec, page_size):
@@ -80,7 +84,8 @@ class HostSequences:
         extra, table = size - self.size, self.table
         if isinstance(table, tuple):
             table += read_rows([[]], [0], None) * extra
-        return HostSequences(self.q_lens + (q_len,) * extra, self.kv_lens + (0,) * extra, table)
+        options = _padded(self.options, extra)
+        return HostSequences(self.q_lens + (q_len,) * extra, self.kv_lens + (0,) * extra, table, options)
 
 
 @dataclass(frozen=True)
@@ -93,20 +98,23 @@ class DeviceSequences:
     size: int
     max_q_len: int
     max_kv_len: int
+    #: The plan options that are on, checked as far as is possible without lengths.
+    options: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def on_cpu(self) -> bool:
         return all(each.is_cpu for each in self.lengths.values())
 
     def extent(self, page_size: int | None, num_pages: int | None) -> Extent:
-        return bounded_extent(self.size, self.max_q_len, self.max_kv_len, page_size, num_pages)
+        extent = bounded_extent(self.size, self.max_q_len, self.max_kv_len, page_size, num_pages)
+        return dataclasses.replace(extent, **self.options) if self.options else extent
 
     def check_pages(self, spec: Spec, page_size: int | None, num_pages: int | None) -> None:
         """The page ids of a device plan are not checked."""
 
     def read(self, spec: Spec, options: Mapping[str, Any] | None = None) -> HostSequences:
         """With the lengths on the host, and the table still where it lies."""
-        sequences = _read_lengths(spec, self.lengths, options or {}, self.table)
+        sequences = _read_lengths(spec, self.lengths, options or self.options, self.table)
         return _within_bounds(sequences, self.max_q_len, self.max_kv_len)
 
     def padded(self, size: int, q_len: int) -> DeviceSequences:
@@ -121,10 +129,14 @@ class DeviceSequences:
             lengths["cu_seqlens_q"] = torch.arange(size + 1, device=lengths["kv_lens"].device).clamp_(max=self.size)
         elif q_len:
             lengths.pop("cu_seqlens_q", None)
-        return dataclasses.replace(self, lengths=lengths, size=size)
+        return dataclasses.replace(self, lengths=lengths, size=size, options=_padded(self.options, extra))
 
 
 Sequences: TypeAlias = HostSequences | DeviceSequences
+
+
+def _padded(options: Mapping[str, Any], extra: int) -> dict[str, Any]:
+    return {name: entries + ((),) * extra for name, entries in options.items()}
 
 
 def bounded_extent(size: int, max_q_len: int, max_kv_len: int, page_size: int | None, num_pages: int | None) -> Extent:
@@ -136,7 +148,7 @@ def read_on_host(spec: Spec, **arguments: Any) -> HostSequences:
     """Takes cu_seqlens_q, cu_seqlens_k, page_table, kv_lens and the plan options. Each may be None."""
     indices, options = _sorted_arguments(spec, arguments)
     if spec.form == "dense":
-        return HostSequences()
+        return HostSequences(options=_checked_options(options, Lengths()))
     table = indices.pop("page_table", None)
     sequences = _read_lengths(spec, _length_tensors(indices), options)
     if table is None:
@@ -158,15 +170,31 @@ def read_sequences(
     sequences = DeviceSequences(lengths, table if isinstance(table, Tensor) else None, size, *bounds)
 
     ragged = table is not None and not isinstance(table, Tensor)
-    if (ragged or options) and not sequences.on_cpu:
-        what = "a page_table of lists" if ragged else listed(options, "and")
+    host_only = [each.name for each in PLAN_OPTIONS if each.name in options and each.table is None]
+    if (ragged or host_only) and not sequences.on_cpu:
+        what = "a page_table of lists" if ragged else listed(host_only, "and")
         raise AttentionError(f"With {what}, a plan needs the lengths on the host. Pass them as lists or CPU tensors.")
     if ragged:
         return _within_bounds(read_on_host(spec, **arguments), *bounds)
     if table is not None:
         check_row_count(len(integers("page_table", table, 2)), size)
+    for name in (name for name, value in options.items() if _on_a_device(value)):
+        raise AttentionError(f"{name} is on a device, and a device plan reads nothing back. Pass lists.")
     in_lists = not any(isinstance(each, Tensor) for each in indices.values())
-    return sequences.read(spec, options) if in_lists or options else sequences
+    if in_lists or (options and sequences.on_cpu):
+        return sequences.read(spec, options)
+    return dataclasses.replace(sequences, options=_checked_options(options, Lengths(size))) if options else sequences
+
+
+def _on_a_device(entries: object) -> bool:
+    return any(isinstance(each, Tensor) and not each.is_cpu for each in tree_leaves(entries))
+
+
+def _checked_options(options: Mapping[str, Any], lengths: Lengths) -> dict[str, Any]:
+    """Without those that no request uses."""
+    checked = {each.name: each.check(options[each.name], lengths) for each in PLAN_OPTIONS if each.name in options}
+    check_together(checked, lengths)
+    return {name: entries for name, entries in checked.items() if any(entries)}
 
 
 def _sorted_arguments(spec: Spec, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -236,8 +264,8 @@ def _read_lengths(
     q_lens, kv_lens = found.get("cu_seqlens_q", (1,) * size), found["kv_lens" if spec.paged else "cu_seqlens_k"]
     if spec.form == "decode" and q_lens != (1,) * size:
         raise AttentionError("cu_seqlens_q must give each request one query in the decode form. Use 'prefill'.")
-    checked = {each.name: each.check(options[each.name], kv_lens) for each in PLAN_OPTIONS if each.name in options}
-    return HostSequences(q_lens, kv_lens, table, {name: value for name, value in checked.items() if value is not None})
+    checked = _checked_options(options, Lengths(size, q_lens, kv_lens)) if options else {}
+    return HostSequences(q_lens, kv_lens, table, checked)
 
 
 def _key_lengths(values: Tensor) -> tuple[int, ...]:

@@ -62,7 +62,11 @@ def expected_result(spec: Spec, sample: Sample) -> tuple[Tensor, Tensor]:
     if not spec.paged:
         function = reference.attention if spec.form == "dense" else reference.varlen_attention
     options = {name: value for name, value in sample.options.items() if name != "return_lse"}
-    options |= {each.name: getattr(spec, each.name) for each in SPEC_OPTIONS if not each.training_only}
+    options |= {
+        each.name: getattr(spec, each.name)
+        for each in SPEC_OPTIONS
+        if not each.training_only and spec.form in each.forms
+    }
     with torch.device("cpu"):
         return function(sample.q, sample.k, sample.v, **sample.step, **options)
 

@@ -107,7 +107,7 @@ def make_sample(
     step |= {each.name: each.sample(source) for each in PLAN_OPTIONS if each.feature in spec.needs}
 
     sample = Sample(source.place(q, spec.dtype), k, v, step, options)
-    gradients = {each.name: each.gradient for each in TENSOR_OPTIONS}
+    gradients = {each.keyword: each.gradient for each in TENSOR_OPTIONS}
     for name, tensor in sample.tensors.items():
         if tensor.is_floating_point() and gradients.get(name, "grad") in spec.needs:
             tensor.requires_grad_()
@@ -133,7 +133,7 @@ def _call_options(source: _Source) -> dict[str, Any]:
         if option.feature is None or option.feature in source.spec.needs:
             value = option.sample(source)
             if isinstance(value, Tensor):
-                options[option.name] = value.to(source.device)
+                options[option.keyword] = value.to(source.device)
             elif value != option.off:
                 options[option.name] = value
     return options
@@ -153,11 +153,11 @@ def _cache(
             used[page, : length - at * size] = True
 
     caches = []
-    for cache in layout.allocate(len(used), source.device):
+    for cache in layout.allocate(len(used), source.device)[: 1 if layout.latent else 2]:
         values = source.normal(*cache.shape)
         values = values.where(used, 100.0 if layout.needs_zeroed else torch.nan)
         caches.append(source.place(values, layout.dtype) if source.strided and not fixed_order else cache.copy_(values))
-    return caches[0], caches[1], table
+    return caches[0], caches[0][..., : layout.head_size_v] if layout.latent else caches[1], table
 
 
 def _offsets(lengths: Sequence[int]) -> list[int]:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
+from .pattern import Spans
+
 
 @dataclass(frozen=True)
 class Rejection:
@@ -58,6 +60,8 @@ class Extent:
         mask_shape: The four axes of a dense call's mask, if it has one.
         additive_mask: That mask is added to the scores.
         delimiters: In multi-item scoring, the positions of each request's delimiters.
+        spans: Each request's spans, if the step has any.
+        tree: Each request's parents, if the step has a tree.
         bounds_only: It is a device plan's, so each length is only an upper bound.
     """
 
@@ -69,6 +73,8 @@ class Extent:
     additive_mask: bool = False
     delimiters: tuple[tuple[int, ...], ...] | None = None
     bounds_only: bool = False
+    spans: tuple[Spans, ...] | None = None
+    tree: tuple[tuple[int, ...], ...] | None = None
 
 
 @dataclass(frozen=True)

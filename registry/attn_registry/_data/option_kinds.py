@@ -27,6 +27,26 @@ class Sampler(Protocol):
     def tensor(self, values: Tensor | Sequence[float], dtype: str) -> Tensor: ...
 
 
+class Lengths(NamedTuple):
+    """What the host knows of a step. A dense plan knows nothing yet, and a device plan only the size."""
+
+    size: int | None = None
+    q_lens: Sequence[int] | None = None
+    kv_lens: Sequence[int] | None = None
+
+
+class Table(NamedTuple):
+    """How a plan option reaches the device."""
+
+    #: Its field in `Batch`.
+    field: str
+    columns: int
+    #: From one request's entry to its rows.
+    rows: Callable[[Any], Sequence[Sequence[int]]]
+    #: From a graph plan's batch size and tokens to the rows that its buffer holds.
+    capacity: Callable[[int, int], int]
+
+
 class Flag(NamedTuple):
     """A spec option on the command line. Without `parse` it is a switch."""
 
@@ -90,9 +110,11 @@ class PlanOption(Need):
     """A keyword of `Attention.plan` with one entry for each request, and a field of `Batch` and `Extent`."""
 
     name: str
-    #: From the user's value and the requests' key lengths to the stored value.
-    check: Callable[[Any, Sequence[int]], Any]
+    #: From the user's value to a tuple for each request, which is empty where the request has none.
+    check: Callable[[Any, Lengths], tuple[Any, ...]]
     sample: Callable[[Sampler], Any]
+    #: Without one, a plan needs its lengths on the host.
+    table: Table | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,3 +129,9 @@ class CallOption(Need):
     gradient: str | None = None
     #: May give `off`.
     sample: Callable[[Sampler], Any]
+    #: For the tensor form of another option: the keyword that they share.
+    given_as: str | None = None
+
+    @property
+    def keyword(self) -> str:
+        return self.given_as or self.name

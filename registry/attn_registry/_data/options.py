@@ -6,18 +6,18 @@ support table all follow from `DESCRIPTIONS`. CONTRIBUTING.md walks through addi
 
 from __future__ import annotations
 
-import itertools
 import math
 import numbers
-import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
+from . import plan_options
 from .errors import AttentionError
-from .option_kinds import CallOption, Derived, Description, Flag, Need, PlanOption, Sampler, SpecOption
+from .option_kinds import CallOption, Derived, Description, Flag, Need, PlanOption, Sampler, SpecOption, Table
 from .pattern import Window
 from .text import fold, shown
-from .values import DTYPES, INT32_MAX, finite, whole
+from .values import DTYPES, FP8_DTYPES, INT32_MAX, PAGED_FORMS, finite, whole
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,6 +25,18 @@ if TYPE_CHECKING:
     from .spec import Spec
 
 _FLOATS = {f"torch.{name}" for name in DTYPES}
+# More than one tile of a small kernel, and no multiple of one.
+_SAMPLE_KEYS = 37
+#: A graph plan has room for this many spans for each request, and one more for each token.
+SPANS_PER_REQUEST = 64
+DEEPSEEK_LATENT = {
+    "latent": True,
+    "num_heads": 16,
+    "num_kv_heads": 1,
+    "head_size": 576,
+    "head_size_v": 512,
+    "scale": 192**-0.5,
+}
 
 
 def _causal(value: object) -> bool:
@@ -124,41 +136,118 @@ def _sample_slopes(sampler: Sampler) -> Tensor:
     return sampler.tensor([2 ** (-8 * head / heads) for head in range(1, heads + 1)], "float32")
 
 
-def _cache_scale(name: str, value: object, spec: Spec, q: Tensor, k: Tensor) -> float:
+def cache_scale(name: str, value: object, fp8: bool) -> float:
     if (scale := finite(name, value)) <= 0:
         raise AttentionError(f"{name} must be above 0, not {scale}.")
-    if scale != 1 and spec.kv_dtype is None:
+    if scale != 1 and not fp8:
         raise AttentionError(f"{name} is {scale}, but only an fp8 cache has scales. Leave it at 1.0.")
     return scale
 
 
-def _causal_prefill(spec: Spec) -> None:
+def cache_scales(name: str, values: Tensor, fp8: bool, kv_heads: int) -> Tensor:
+    """As (kv_heads,) float32."""
+    if not fp8:
+        raise AttentionError(f"{name} is a tensor, but only an fp8 cache has scales. Leave it at 1.0.")
+    if values.shape not in ((), (1,), (kv_heads,)) or str(values.dtype) not in _FLOATS:
+        raise AttentionError(
+            f"{name} must hold one float, or one for each KV head, shape ({kv_heads},), "
+            f"but is {tuple(values.shape)} of {values.dtype}."
+        )
+    return values.detach().float().expand(kv_heads)
+
+
+def _cache_scale(name: str, value: object, spec: Spec, q: Tensor, k: Tensor) -> float:
+    return cache_scale(name, value, spec.kv_dtype is not None)
+
+
+def _cache_scales(name: str, values: Tensor, spec: Spec, q: Tensor, k: Tensor) -> Tensor:
+    return cache_scales(name, values, spec.kv_dtype is not None, spec.num_kv_heads)
+
+
+def _scales_option(keyword: str, lowest: float) -> CallOption:
+    return CallOption(
+        name=f"{keyword}s",
+        given_as=keyword,
+        feature="tensor_scales",
+        words="fp8 scales that are tensors",
+        since=3,
+        forms=PAGED_FORMS,
+        check_spec=_fp8_cache,
+        check=_cache_scales,
+        sample=lambda each: each.tensor([lowest + head % 3 / 2 for head in range(each.spec.num_kv_heads)], "float32"),
+        cases=[{"needs": ["tensor_scales"], "kv_dtype": dtype} for dtype in FP8_DTYPES],
+    )
+
+
+def _key_indices(name: str, indices: Tensor, spec: Spec, q: Tensor, k: Tensor) -> Tensor:
+    if indices.shape[:-1] != q.shape[:-2] or str(indices.dtype) not in ("torch.int32", "torch.int64"):
+        raise AttentionError(
+            f"key_indices must have a row of int32 or int64 positions for each query, shape "
+            f"({', '.join(map(str, q.shape[:-2]))}, n), but is {tuple(indices.shape)} of {indices.dtype}."
+        )
+    return indices
+
+
+def _sample_key_indices(sampler: Sampler) -> Tensor:
+    """Shuffled, with padding in between. Keys near the query are the likelier, so that a small window keeps some."""
+    q_lens, kv_lens, width = sampler.q_lens, sampler.kv_lens, _SAMPLE_KEYS
+    rows = [(kv_len - q_len + at, kv_len) for q_len, kv_len in zip(q_lens, kv_lens, strict=True) for at in range(q_len)]
+    position, kv_len = sampler.tensor([each for row in rows for each in row], "float64").view(-1, 2, 1).unbind(1)
+    keys = sampler.tensor(range(max(width, *kv_lens)), "float64")
+    luck = sampler.normal(len(rows), len(keys)) + ((keys - position).abs() < 4)
+    best, chosen = luck.masked_fill(keys >= kv_len, -math.inf).topk(width)
+    chosen = chosen.masked_fill(best < 0, -1).gather(1, sampler.normal(len(rows), width).argsort()).int()
+    chosen[2::7] = -1
+    return chosen.view(len(q_lens), q_lens[0], width) if sampler.spec.form == "dense" else chosen
+
+
+def _switch(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise AttentionError(f"latent must be True or False, not {shown(value)}.")
+    return value
+
+
+def check_latent(spec: Spec) -> None:
+    if not spec.paged:
+        raise AttentionError(f"latent describes a paged cache, and the {spec.form} form has none. Leave it out.")
+    if spec.head_size_v > spec.head_size:
+        raise AttentionError(
+            f"In a latent cache V is the first columns of K, so head_size_v ({spec.head_size_v}) cannot be above "
+            f"head_size ({spec.head_size}). DeepSeek has head_size=576 and head_size_v=512."
+        )
+    if spec.scale is None:
+        raise AttentionError(
+            "A latent layer needs a scale, because its head size is not the one that the model was trained with. "
+            "Pass the model's own: for DeepSeek, 192 ** -0.5 times its RoPE correction."
+        )
+
+
+def _fp8_cache(spec: Spec) -> None:
+    if spec.kv_dtype is None:
+        raise AttentionError("Only an fp8 cache has scales ('tensor_scales'). Set kv_dtype, or leave the scales out.")
+
+
+def _causal_prefill(need: str, spec: Spec) -> None:
     if spec.form != "prefill" or not spec.causal:
-        raise AttentionError("The need 'multi_item' takes the causal prefill form. Pass form='prefill'.")
+        raise AttentionError(f"The need '{need}' takes the causal prefill form. Pass form='prefill'.")
 
 
-def _delimiters(values: Any, kv_lens: Sequence[int]) -> tuple[tuple[int, ...], ...] | None:
-    values = values.tolist() if hasattr(values, "tolist") else values
-    if not isinstance(values, Sequence) or len(values) != len(kv_lens):
-        raise AttentionError(f"delimiters must hold a list of positions for each of the {len(kv_lens)} requests.")
-    rows = []
-    for at, (row, length) in enumerate(zip(values, kv_lens, strict=True)):
-        try:
-            rows.append(tuple(map(operator.index, row.tolist() if hasattr(row, "tolist") else row)))
-        except TypeError:
-            raise AttentionError(f"delimiters[{at}] must be 1-D, and hold whole numbers.") from None
-        for before, after in itertools.pairwise((-1, *rows[-1], length)):
-            if before >= after:
-                raise AttentionError(
-                    f"delimiters[{at}] must rise, from 0 to below its request's {length} tokens, "
-                    f"but has {before if after == length else after}. For a request without items, pass []."
-                )
-    return tuple(rows) if any(rows) else None
+def _multi_item(spec: Spec) -> None:
+    _causal_prefill("multi_item", spec)
+    for other in sorted({"spans", "tree", "selected_keys"} & {*spec.needs}):
+        raise AttentionError(f"The needs 'multi_item' and '{other}' do not combine. Build a layer for each.")
 
 
-def _sample_delimiters(sampler: Sampler) -> list[list[int]]:
-    """After a prefix of half the request: an empty item, a short one, and a long one."""
-    return [[at for at in (n // 2, n // 2 + 1, n // 2 + 5) if at < n] for n in sampler.kv_lens]
+def _takes_spans(spec: Spec) -> None:
+    if spec.form == "decode":
+        raise AttentionError("The need 'spans' is for several queries at once. Pass form='prefill', or leave it out.")
+    if spec.form == "dense" and "cuda_graph" in spec.needs:
+        raise AttentionError("In a CUDA graph, spans take a graph plan, and the dense form has none. Use 'varlen'.")
+
+
+def _takes_key_indices(spec: Spec) -> None:
+    if spec.form == "varlen":
+        raise AttentionError("The need 'selected_keys' takes the dense form or a paged one, not 'varlen'.")
 
 
 DESCRIPTIONS: tuple[Description, ...] = (
@@ -210,10 +299,44 @@ DESCRIPTIONS: tuple[Description, ...] = (
         words="multi-item scoring",
         since=2,
         forms=["prefill"],
-        check_spec=_causal_prefill,
-        check=_delimiters,
-        sample=_sample_delimiters,
+        check_spec=_multi_item,
+        check=plan_options.check_delimiters,
+        sample=plan_options.sample_delimiters,
         cases=[{"needs": ["multi_item"], "causal": True}],
+    ),
+    PlanOption(
+        name="spans",
+        feature="spans",
+        words="spans whose tokens see each other",
+        since=3,
+        forms=["dense", "varlen", "prefill"],
+        check_spec=_takes_spans,
+        check=plan_options.check_spans,
+        table=Table("span_table", 2, tuple, lambda size, tokens: size * SPANS_PER_REQUEST + tokens),
+        sample=plan_options.sample_spans,
+        cases=[{"needs": ["spans"], "causal": True}, {"needs": ["spans"], "causal": False, "window": (3, 2)}],
+    ),
+    PlanOption(
+        name="tree",
+        feature="tree",
+        words="trees of new tokens",
+        since=3,
+        forms=["prefill"],
+        check_spec=partial(_causal_prefill, "tree"),
+        check=plan_options.check_tree,
+        table=Table("tree_table", 3, plan_options.tree_rows, lambda size, tokens: tokens),
+        sample=plan_options.sample_tree,
+        cases=[{"needs": ["tree"], "causal": True}],
+    ),
+    CallOption(
+        name="key_indices",
+        feature="selected_keys",
+        words="keys selected for each query",
+        since=3,
+        forms=["dense", *PAGED_FORMS],
+        check_spec=_takes_key_indices,
+        check=_key_indices,
+        sample=_sample_key_indices,
     ),
     Need(feature="exact_query", words="queries at full precision", declared=False),
     Need(feature="device_plan", words="plans whose lengths stay on the device", since=3, declared=False),
@@ -270,6 +393,21 @@ DESCRIPTIONS: tuple[Description, ...] = (
         cases=[{"chunk": 7}, {"chunk": 48, "causal": True}],
     ),
     SpecOption(
+        name="latent",
+        off=False,
+        feature="latent",
+        words="a latent cache",
+        since=3,
+        forms=PAGED_FORMS,
+        check=_switch,
+        label="latent cache",
+        flag=Flag(None, None, "V is the first columns of K; it takes --scale"),
+        cases=[
+            {"latent": True, "num_kv_heads": 1, "head_size": 80, "head_size_v": 64, "scale": 0.15},
+            DEEPSEEK_LATENT,
+        ],
+    ),
+    SpecOption(
         name="softcap",
         feature="softcap",
         words="a soft cap",
@@ -297,6 +435,8 @@ DESCRIPTIONS: tuple[Description, ...] = (
     ),
     CallOption(name="k_scale", off=1.0, check=_cache_scale, sample=lambda each: 0.5 if each.spec.kv_dtype else 1.0),
     CallOption(name="v_scale", off=1.0, check=_cache_scale, sample=lambda each: 1.5 if each.spec.kv_dtype else 1.0),
+    _scales_option("k_scale", 0.25),
+    _scales_option("v_scale", 0.75),
 )
 
 SPEC_OPTIONS = tuple(each for each in DESCRIPTIONS if isinstance(each, SpecOption))

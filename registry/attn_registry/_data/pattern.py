@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Window = tuple[int | None, int | None]
+Spans = tuple[tuple[int, int], ...]
 
 Position = TypeVar("Position", int, "Tensor")
 
@@ -23,12 +24,15 @@ class Pattern(NamedTuple):
         right: How many it sees after it. This is 0 under the causal rule.
         chunk: A query sees only the keys in its own run of this many positions. None is one run for all.
         offset: How many positions of the sequence lie before key 0, which says where chunks start.
+        spans: One request's entry of `batch.spans`, to be added with `_replace`. A query in a span also sees all of
+            that span, as far as its chunk goes.
     """
 
     left: int | None = None
     right: int | None = None
     chunk: int | None = None
     offset: int = 0
+    spans: Spans = ()
 
     def first_key(self, position: Position) -> Position:
         """The first key that a query sees.
@@ -42,6 +46,9 @@ class Pattern(NamedTuple):
         first = position * 0
         if self.left is not None:
             first = _larger(first, position - self.left)
+            for start, end in self.spans:
+                first = first - (first - start) * ((position < end) & (start < first))
+            first = _larger(first, position * 0) if self.spans else first
         if self.chunk is not None:
             first = _larger(first, position - (position + self.offset) % self.chunk)
         return first
@@ -59,6 +66,9 @@ class Pattern(NamedTuple):
         end = position * 0 + kv_len
         if self.right is not None:
             end = _smaller(end, position + self.right + 1)
+            for start, stop in self.spans:
+                end = end + (stop - end) * ((start <= position) & (end < stop))
+            end = _smaller(end, position * 0 + kv_len) if self.spans else end
         if self.chunk is not None:
             end = _smaller(end, position - (position + self.offset) % self.chunk + self.chunk)
         return end
@@ -88,7 +98,7 @@ class Pattern(NamedTuple):
         Returns:
             At most `kv_len`.
         """
-        return min(kv_len, kv_len if self.left is None else self.left + 1, self.chunk or kv_len)
+        return min(kv_len, kv_len if self.left is None or self.spans else self.left + 1, self.chunk or kv_len)
 
     def without_first(self, keys: int) -> Pattern:
         """The pattern for what remains when a sequence's first keys are cut off.
@@ -99,7 +109,10 @@ class Pattern(NamedTuple):
         Returns:
             A pattern for positions that count from the first remaining key.
         """
-        return self if self.chunk is None else self._replace(offset=self.offset + keys)
+        if self.chunk is None and not self.spans:
+            return self
+        spans = tuple((start - keys, end - keys) for start, end in self.spans if end > keys)
+        return self._replace(offset=0 if self.chunk is None else self.offset + keys, spans=spans)
 
 
 def _larger(a: Any, b: Any) -> Any:

@@ -11,7 +11,7 @@ from .errors import AttentionError
 from .frozen import set_fields
 from .locks import cached_property
 from .option_kinds import Derived
-from .options import DESCRIPTIONS, FEATURES, NEEDS, SPEC_OPTIONS
+from .options import DESCRIPTIONS, FEATURES, NEEDS, SPEC_OPTIONS, check_latent
 from .pattern import Pattern, Window
 from .text import one_of
 from .values import DTYPES, FORMS, FP8_DTYPES, PAGED_FORMS, dtype_name, whole
@@ -40,11 +40,12 @@ class Spec:
         scale: The factor for `q . k`; by default `1 / sqrt(head_size)`.
         window: `(left, right)` keeps keys `p - left` to `p + right`, both included. A side of None is unbounded.
         chunk: A query sees key `j` only if `j // chunk == p // chunk`, on top of the other rules.
+        latent: V is the first `head_size_v` columns of K, and is stored once. It takes a paged form and a `scale`.
         softcap: Scores become `softcap * tanh(score / softcap)`.
         dropout: The share of attention weights that is dropped while the layer trains.
         page_size: The tokens in a page of the cache. None accepts any size that the backend takes.
         kv_dtype: "fp8_e4m3" or "fp8_e5m2" for an fp8 cache; by default `dtype`.
-        needs: What else the layer will do, such as "mask", "sinks", "alibi", "lse", "grad" or "cuda_graph".
+        needs: What else the layer will do, such as "mask", "sinks", "lse", "grad", "spans", "tree" or "cuda_graph".
 
     Raises:
         AttentionError: A value is invalid, or contradicts another.
@@ -65,6 +66,7 @@ class Spec:
     kv_dtype: str | None
     needs: tuple[str, ...]
     chunk: int | None = None
+    latent: bool = False
 
     def __init__(
         self,
@@ -79,6 +81,7 @@ class Spec:
         scale: float | None = None,
         window: Sequence[int | None] | None = None,
         chunk: int | None = None,
+        latent: bool = False,
         softcap: float | None = None,
         dropout: float = 0.0,
         page_size: int | None = None,
@@ -111,6 +114,8 @@ class Spec:
             raise AttentionError(
                 f"num_heads ({self.num_heads}) must be a multiple of num_kv_heads ({self.num_kv_heads})."
             )
+        if self.latent:
+            check_latent(self)
         for need in self.needs:
             if check := NEEDS[need].check_spec:
                 check(self)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from .._batch.integers import Ints, Table
+from .._batch.integers import Ints, SpansLike, Table, TreeLike
 from .._batch.sequences import read_sequences
 from .._data.errors import AttentionError
 from .._data.measurements import SizesLike
@@ -113,23 +113,27 @@ class Attention(Bindable):
         sinks: Tensor | None = None,
         alibi_slopes: Tensor | None = None,
         return_lse: bool = False,
-        k_scale: float = 1.0,
-        v_scale: float = 1.0,
+        key_indices: Tensor | None = None,
+        k_scale: float | Tensor = 1.0,
+        v_scale: float | Tensor = 1.0,
         out: Tensor | None = None,
     ) -> Any:
-        """Attend. `mask`, `sinks`, `alibi_slopes` and `return_lse` must be among the spec's needs.
+        """Attend. `mask`, `sinks`, `alibi_slopes`, `return_lse` and `key_indices` must be among the spec's needs.
 
         Args:
             q: Queries: (B, Lq, H, D) on the dense form, and otherwise (T, H, D).
             k: Keys: (B, Lk, Hkv, D) if dense, (Tk, Hkv, D) if varlen, or the cache, (pages, page_size, Hkv, D).
-            v: Values, like `k` but with the V head size.
-            plan: From `plan` or `graph_plan`. The dense form needs one only for metadata.
+            v: Values, like `k` but with the V head size. In a latent layer, the view of `k`.
+            plan: From `plan` or `graph_plan`. The dense form needs one only for spans or metadata.
             mask: Boolean (True attends) or additive, broadcastable to (B, H, Lq, Lk). Dense only.
             sinks: (H,) logits that join the softmax's denominator.
             alibi_slopes: (H,) slopes of the ALiBi bias.
             return_lse: Also return the log-sum-exp of the scores.
-            k_scale: For an fp8 cache: a stored key times this is the real one.
-            v_scale: The same for the values.
+            key_indices: With the need "selected_keys": (T, n), or (B, Lq, n) if dense. The positions in its request
+                that each query may see, in any order, without repeats, and padded with -1.
+            k_scale: For an fp8 cache: a stored key times this is the real one. With the need "tensor_scales", it
+                may be a tensor of one value or (Hkv,).
+            v_scale: The same for the values. In a latent layer, the default stands for `k_scale`.
             out: A buffer for the output.
 
         Returns:
@@ -143,14 +147,16 @@ class Attention(Bindable):
         layer = self._layer
         dropout = layer.spec.dropout if self.training else 0.0
         if plan is None and out is None and not is_compiling():
-            result = attend_cached(layer, q, k, v, (mask, sinks, alibi_slopes), (return_lse, dropout, k_scale, v_scale))
+            tensors = (mask, sinks, alibi_slopes, key_indices, None, None)
+            result = attend_cached(layer, q, k, v, tensors, (return_lse, dropout, k_scale, v_scale))
             dtype = (result[0] if return_lse else result).dtype
         else:
             if plan is not None and not isinstance(plan, Plan):
                 raise AttentionError(
                     f"plan must come from attn.plan(...), not be a {type(plan).__name__}. A mask is mask=."
                 )
-            call = Call(q, k, v, mask, sinks, alibi_slopes, return_lse, dropout, k_scale, v_scale, out)
+            scales: tuple[Any, Any] = (k_scale, v_scale)
+            call = Call(q, k, v, mask, sinks, alibi_slopes, return_lse, dropout, *scales, out, key_indices=key_indices)
             result = attend(layer, call, plan)
             if is_compiling():
                 return result
@@ -168,6 +174,8 @@ class Attention(Bindable):
         kv_lens: Ints | None = None,
         num_pages: int | None = None,
         delimiters: Table | None = None,
+        spans: SpansLike | None = None,
+        tree: TreeLike | None = None,
         metadata: Mapping[str, Any] | None = None,
         max_q_len: int | None = None,
         max_kv_len: int | None = None,
@@ -185,6 +193,10 @@ class Attention(Bindable):
             kv_lens: (B,) keys of each request with the new tokens counted, on the paged forms.
             num_pages: The size of the cache, to check the page ids now. The call checks them in any case.
             delimiters: With the need "multi_item": each request's positions of the tokens that start an item.
+            spans: With the need "spans": each request's half-open (start, end) ranges of key positions, which do not
+                overlap. Tokens in one span see each other, whatever causality and the window say.
+            tree: With the need "tree": for each request, each new token's parent among the new tokens, or -1; None
+                is a plain chain. A token is attended as if its path were the request's only new tokens.
             metadata: Per-step facts that the backend declares.
             max_q_len: A bound on the queries of one sequence. It may be left out where each has one.
             max_kv_len: A bound on the keys of one sequence.
@@ -197,7 +209,8 @@ class Attention(Bindable):
                 and the backend needs lengths on the host that are on the device.
         """
         indices = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "page_table": page_table}
-        sequences = read_sequences(self.spec, max_q_len, max_kv_len, **indices, kv_lens=kv_lens, delimiters=delimiters)
+        options = {"delimiters": delimiters, "spans": spans, "tree": tree}
+        sequences = read_sequences(self.spec, max_q_len, max_kv_len, **indices, kv_lens=kv_lens, **options)
         plan = Plan(self._layer, sequences, metadata, self._checked_pages(num_pages))
         plan._start(self._bound_if_placed())
         return plan

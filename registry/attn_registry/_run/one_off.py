@@ -1,5 +1,6 @@
 """Calls without a layer. Each reads its spec off its arguments, and the choice for that spec is cached."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, ParamSpec
@@ -8,13 +9,18 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._batch.integers import Ints, Table
+from .._batch.integers import Ints, SpansLike, Table, TreeLike
 from .._batch.sequences import read_on_host
+from .._data.errors import AttentionWarning
 from .._data.options import PLAN_OPTIONS
+from .._data.selection import NoBackendError
 from .._select.parsing import RequestLike
 from ..toolkit import Call
-from .binding.inferred import layers_in_force
+from .binding.inferred import InferredLayers, layers_in_force
+from .binding.layer import SharedLayer
+from .binding.shapes import is_latent_view
 from .calling.attend import attend, attend_cached
+from .calling.checks import share_scale
 from .planning.plan import Plan
 
 P = ParamSpec("P")
@@ -41,6 +47,8 @@ def attention(
     v: Tensor,
     *,
     mask: Tensor | None = None,
+    spans: SpansLike | None = None,
+    key_indices: Tensor | None = None,
     dropout: float = 0.0,
     causal: bool | None = None,
     scale: float | None = None,
@@ -61,6 +69,8 @@ def attention(
         k: (B, Lk, Hkv, D) keys. Query head `h` reads KV head `h // (H / Hkv)`.
         v: (B, Lk, Hkv, Dv) values.
         mask: Boolean (True attends) or additive, broadcastable to (B, H, Lq, Lk), on top of the other rules.
+        spans: Each sequence's half-open (start, end) ranges of keys whose tokens see each other both ways.
+        key_indices: (B, Lq, n) positions that each query may see, without repeats, and padded with -1.
         dropout: The share of attention weights to drop.
         causal: A query sees no key after `p`. By default, False.
         scale: The factor for `q . k`; by default `1 / sqrt(D)`.
@@ -81,10 +91,10 @@ def attention(
     """
     options = ("causal", "scale", "window", "chunk", "softcap"), (causal, scale, window, chunk, softcap)
     # Only a graph needs the break that `_attend` makes, and the way through it would cost a microsecond.
-    if is_dynamo_compiling():
-        call = Call(q, k, v, mask, sinks, alibi_slopes, return_lse, dropout)
-        return _attend(call, dict(zip(*options, strict=True)), backend)
-    tensors, scalars = (mask, sinks, alibi_slopes), (return_lse, dropout, 1.0, 1.0)
+    if spans is not None or is_dynamo_compiling():
+        call = Call(q, k, v, mask, sinks, alibi_slopes, return_lse, dropout, key_indices=key_indices)
+        return _attend(call, dict(zip(*options, strict=True)), backend, **({} if spans is None else {"spans": spans}))
+    tensors, scalars = (mask, sinks, alibi_slopes, key_indices, None, None), (return_lse, dropout, 1.0, 1.0)
     return attend_cached(layers_in_force(backend), q, k, v, tensors, scalars, options)
 
 
@@ -95,6 +105,7 @@ def varlen_attention(
     cu_seqlens_q: Ints,
     cu_seqlens_k: Ints,
     *,
+    spans: SpansLike | None = None,
     dropout: float = 0.0,
     causal: bool | None = None,
     scale: float | None = None,
@@ -114,6 +125,7 @@ def varlen_attention(
         v: (Tk, Hkv, Dv) values.
         cu_seqlens_q: (B + 1,) offsets of the sequences' queries, from 0 to T: a list, or an int32 or int64 tensor.
         cu_seqlens_k: (B + 1,) offsets of their keys, from 0 to Tk.
+        spans: Each sequence's half-open (start, end) ranges of keys whose tokens see each other both ways.
         dropout: The share of attention weights to drop.
         causal: A query sees no key after its own position. By default, False.
         scale: The factor for `q . k`; by default `1 / sqrt(D)`.
@@ -134,7 +146,7 @@ def varlen_attention(
     """
     call = Call(q, k, v, None, sinks, alibi_slopes, return_lse, dropout)
     options = {"form": "varlen", "causal": causal, "scale": scale, "window": window, "chunk": chunk, "softcap": softcap}
-    return _attend(call, options, backend, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    return _attend(call, options, backend, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, spans=spans)
 
 
 def paged_attention(
@@ -145,9 +157,12 @@ def paged_attention(
     kv_lens: Ints,
     cu_seqlens_q: Ints | None = None,
     *,
-    k_scale: float = 1.0,
-    v_scale: float = 1.0,
+    k_scale: float | Tensor = 1.0,
+    v_scale: float | Tensor = 1.0,
     delimiters: Table | None = None,
+    spans: SpansLike | None = None,
+    tree: TreeLike | None = None,
+    key_indices: Tensor | None = None,
     causal: bool | None = None,
     scale: float | None = None,
     window: WindowLike = None,
@@ -163,14 +178,18 @@ def paged_attention(
     Args:
         q: (T, H, D) queries of the new tokens.
         k_cache: (pages, page_size, Hkv, D) keys, in q's dtype or in fp8.
-        v_cache: (pages, page_size, Hkv, Dv) values.
+        v_cache: (pages, page_size, Hkv, Dv) values. A view of the first columns of `k_cache` makes it a latent
+            cache, which takes a `scale`.
         page_table: (B, max_pages) page ids, as a tensor or as lists of any lengths. Unused entries are never read.
         kv_lens: (B,) keys of each request, with the new tokens counted.
         cu_seqlens_q: (B + 1,) offsets of the requests' queries, from 0 to T. Without it, each has one query.
-        k_scale: For an fp8 cache: a stored key times this is the real one.
-        v_scale: The same for the values.
+        k_scale: For an fp8 cache: a stored key times this is the real one. A number, or a tensor of one value or (Hkv,).
+        v_scale: The same for the values. With a latent cache, the default stands for `k_scale`.
         delimiters: For multi-item scoring: each request's positions of the tokens that start an item. An item sees
             the prefix and itself, and a delimiter sees the prefix alone.
+        spans: Each request's half-open (start, end) ranges of keys whose tokens see each other both ways.
+        tree: For each request, each new token's parent among the new tokens, or -1; None is a plain chain.
+        key_indices: (T, n) positions in its request that each query may see, without repeats, and padded with -1.
         causal: A query sees no key after its own position. By default, True.
         scale: The factor for `q . k`; by default `1 / sqrt(D)`.
         window: `(left, right)`: how many keys a query sees on each side of its position.
@@ -188,15 +207,35 @@ def paged_attention(
         NoBackendError: No backend that the request accepts can serve this call.
         AttentionError: An argument has the wrong shape, dtype, device or value, such as a page id past the cache.
     """
-    call = Call(q, k_cache, v_cache, None, sinks, alibi_slopes, return_lse, 0.0, k_scale, v_scale)
-    form = "decode" if cu_seqlens_q is None and delimiters is None else "prefill"
+    scales: tuple[Any, Any] = (k_scale, v_scale)
+    call = Call(q, k_cache, v_cache, None, sinks, alibi_slopes, return_lse, 0.0, *scales, key_indices=key_indices)
+    form = "decode" if cu_seqlens_q is None and delimiters is None and spans is None and tree is None else "prefill"
     options = {"form": form, "causal": causal, "scale": scale, "window": window, "chunk": chunk, "softcap": softcap}
-    step = {"page_table": page_table, "kv_lens": kv_lens, "cu_seqlens_q": cu_seqlens_q, "delimiters": delimiters}
-    return _attend(call, options, backend, **step)
+    step = {"page_table": page_table, "kv_lens": kv_lens, "cu_seqlens_q": cu_seqlens_q}
+    return _attend(call, options, backend, **step, delimiters=delimiters, spans=spans, tree=tree)
 
 
 @untraced
 def _attend(call: Call, options: dict[str, Any], backend: RequestLike, **step: Any) -> Any:
-    needs = [each.feature for each in PLAN_OPTIONS if step.get(each.name) is not None]
-    layer = layers_in_force(backend).layer_for(call, options | {"needs": needs})
+    options = options | {"needs": [each.feature for each in PLAN_OPTIONS if step.get(each.name) is not None]}
+    layers = layers_in_force(backend)
+    layer = layers.layer_for(call, options)
+    if layer.spec.paged and call.v.shape[-1] < call.k.shape[-1] and is_latent_view(call.k, call.v):
+        layer = _latent_layer(layers, call, options) or layer
     return attend(layer, call, Plan(layer, read_on_host(layer.spec, **step)) if step else None)
+
+
+def _latent_layer(layers: InferredLayers, call: Call, options: dict[str, Any]) -> SharedLayer | None:
+    """None where the call must run as one on any two views, which is right on every backend."""
+    share_scale(call)
+    if options["scale"] is None:
+        message = "v_cache is a view of k_cache. For a latent cache the default scale is wrong, so pass scale."
+        warnings.warn(message, AttentionWarning, stacklevel=5)
+        return None
+    layer = layers.layer_for(call, options | {"latent": True})
+    try:
+        if not call.q.is_meta:
+            layer.bind(call.q.device, call.q.dtype)
+    except NoBackendError:
+        return None
+    return layer

@@ -46,6 +46,7 @@ class CacheLayout:
         order: How the caches lie in memory: "nhd", "hnd", "stacked_nhd" or "stacked_hnd". Their shape stays.
         needs_zeroed: A backend reads unused slots, so they must hold finite values.
         max_pages: The most pages that the backends can address, or None.
+        latent: V is the first columns of K, and takes no memory of its own.
     """
 
     page_size: int
@@ -56,11 +57,13 @@ class CacheLayout:
     order: str
     needs_zeroed: bool
     max_pages: int | None
+    latent: bool = False
 
     @property
     def bytes_per_page(self) -> int:
         """The bytes of one page, for K and V together."""
-        return self.page_size * self.num_kv_heads * (self.head_size + self.head_size_v) * DTYPE_BYTES[self.dtype]
+        columns = self.head_size if self.latent else self.head_size + self.head_size_v
+        return self.page_size * self.num_kv_heads * columns * DTYPE_BYTES[self.dtype]
 
     def allocate(self, num_pages: int, device: torch.device | str | int) -> tuple[torch.Tensor, torch.Tensor]:
         """Allocate the caches, with zeros if `needs_zeroed`.
@@ -70,7 +73,8 @@ class CacheLayout:
             device: Where.
 
         Returns:
-            `(k_cache, v_cache)`: strided views, each of (num_pages, page_size, num_kv_heads, its head size).
+            `(k_cache, v_cache)`: strided views, each of (num_pages, page_size, num_kv_heads, its head size). In a
+            latent cache, the second is a view of the first.
 
         Raises:
             AttentionError: `num_pages` is past `max_pages`.
@@ -87,7 +91,10 @@ class CacheLayout:
         dtype = getattr(torch, TORCH_DTYPE_NAMES[self.dtype])
         heads_first = self.order.endswith("hnd")
         page = (self.num_kv_heads, self.page_size) if heads_first else (self.page_size, self.num_kv_heads)
-        if self.order.startswith("stacked"):
+        if self.latent:
+            k = make((num_pages, *page, self.head_size), dtype=dtype, device=device)
+            v = k[..., : self.head_size_v]
+        elif self.order.startswith("stacked"):
             k, v = make((num_pages, 2, *page, self.head_size), dtype=dtype, device=device).unbind(1)
         else:
             k, v = (
@@ -153,6 +160,7 @@ def agree_on_cache(layers: Sequence[Sequence[Assessment]]) -> CacheLayout:
         order=_common_order(winners, spec),
         needs_zeroed=any(_capability(reader).needs_zeroed for reader in readers),
         max_pages=max_pages(min(limits), spec, page_size) if limits else None,
+        latent=spec.latent,
     )
 
 
@@ -160,10 +168,10 @@ def _common_shape(specs: Sequence[Spec]) -> Spec:
     for spec in specs:
         if not spec.paged:
             raise AttentionError(f"A cache serves the forms 'prefill' and 'decode', and this spec is {spec}.")
-    for field in ("num_kv_heads", "head_size", "head_size_v", "cache_dtype", "page_size"):
+    for field in ("num_kv_heads", "head_size", "head_size_v", "cache_dtype", "page_size", "latent"):
         if len(values := {getattr(spec, field) for spec in specs} - {None}) > 1:
             raise AttentionError(
-                f"The specs cannot share a cache: {field} is {listed(sorted(values), 'and')}. "
+                f"The specs cannot share a cache: {field} is {listed(map(str, sorted(values)), 'and')}. "
                 "Ask for one layout for each kind of layer."
             )
     return specs[0]
@@ -193,7 +201,7 @@ def _common_page_size(winners: Sequence[Assessment]) -> int:
 def _common_order(winners: Sequence[Assessment], spec: Spec) -> str:
     declared = [_capability(winner).cache_orders or CACHE_ORDERS for winner in winners]
     for order in min(declared, key=len):
-        fits = spec.head_size == spec.head_size_v or not order.startswith("stacked")
+        fits = (spec.head_size == spec.head_size_v and not spec.latent) or not order.startswith("stacked")
         if fits and all(order in orders for orders in declared):
             return order
     raise _disagreement("cache order", winners, [listed(orders) for orders in declared])

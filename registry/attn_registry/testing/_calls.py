@@ -85,7 +85,7 @@ def check_call(
         cache_order: The cache's order in memory; by default, the backend's first.
         out: Pass an output buffer full of NaN.
         metadata: For the plan; by default, the examples that the backend declares.
-        device_plan: Plan on the device, with loose bounds and a strided int64 table whose unused entries are wild.
+        device_plan: Plan on the device, with loose bounds and strided int64 indices whose unused entries are wild.
 
     Raises:
         AssertionError: The result differs from the float64 reference, or breaks another rule of the contract.
@@ -95,6 +95,9 @@ def check_call(
     sample = sample_call(attn, q_lens, kv_lens, strided=strided, additive_mask=additive_mask, cache_order=cache_order)
     metadata = examples(assessment.candidate.backend.metadata) if metadata is None else metadata
     step = _on_device(assessment, sample, q_lens, kv_lens) if device_plan and sample.step else sample.step
+    if device_plan and (indices := sample.options.get("key_indices")) is not None:
+        wild = indices.long().masked_fill((indices < 0) & (indices.cumsum(-1) % 2 == 0), 2**30)
+        sample.options["key_indices"] = wild.repeat_interleave(2, dim=-1)[..., ::2]
     plan = attn.plan(**step, metadata=metadata) if step or metadata else None
     # Several plans may be live at once, so a later one must not disturb this one.
     if sample.step:
@@ -128,13 +131,14 @@ def device_plan_bounds(q_lens: Sequence[int], kv_lens: Sequence[int]) -> tuple[i
 def _on_device(assessment: Assessment, sample: Sample, q_lens: Sequence[int], kv_lens: Sequence[int]) -> dict[str, Any]:
     """The sample's step, as the keywords of a device plan."""
     step, device = dict(sample.step), sample.q.device
-    on_host = assessment.needs_host_lengths or any(each.name in step for each in PLAN_OPTIONS)
+    on_host = assessment.needs_host_lengths or any(each.name in step and not each.table for each in PLAN_OPTIONS)
     for name in step.keys() & {"cu_seqlens_q", "cu_seqlens_k", "kv_lens"}:
         step[name] = torch.tensor(step[name], dtype=torch.int32, device="cpu" if on_host else device)
     if "page_table" in step:
         table = torch.tensor(step["page_table"], device="cpu")
-        for row, q_len, kv_len in zip(table, q_lens, kv_lens, strict=True):
-            row[: assessment.setup.spec.pattern.first_key(kv_len - q_len) // sample.k.shape[1]] = -1
+        for row, q_len, kv_len, spans in zip(table, q_lens, kv_lens, step.get("spans", [()] * len(table)), strict=True):
+            pattern = assessment.setup.spec.pattern._replace(spans=tuple(spans))
+            row[: pattern.first_key(kv_len - q_len) // sample.k.shape[1]] = -1
         table[:, ::2].masked_fill_(table[:, ::2] < 0, 2**30)
         step["page_table"] = table.to(device).repeat_interleave(2, dim=1)[:, ::2]
     return step | dict(zip(("max_q_len", "max_kv_len"), device_plan_bounds(q_lens, kv_lens), strict=True))
@@ -184,6 +188,10 @@ def _check_replay(
         plan.update(**earlier.step)
     fixed = plan or (attn.plan(metadata=metadata) if metadata else None)
 
+    # Selected keys belong to a step, so they too are rewritten in place.
+    wanted, selected = sample, {name: each.clone() for name, each in earlier.tensors.items() if name == "key_indices"}
+    sample = dataclasses.replace(sample, options=sample.options | selected)
+
     with torch.no_grad():
         out, _ = _call(attn, sample, fixed)
         graph = torch.cuda.CUDAGraph() if out.is_cuda else None
@@ -192,6 +200,8 @@ def _check_replay(
                 out, _ = _call(attn, sample, fixed)
         if plan is not None:
             plan.update(**step)
+        for name, buffer in selected.items():
+            buffer.copy_(wanted.options[name])
         if graph is not None:
             graph.replay()
         else:

@@ -52,7 +52,8 @@ class Case:
         spec, replace = self.spec, dataclasses.replace
         yield from (replace(self, **{name: off}) for name, off in _SWITCHES.items() if getattr(self, name) != off)
         yield from (replace(self, spec=plainer) for _, plainer in without_each_option(spec))
-        shapes: list[dict[str, Any]] = [{"kv_dtype": None}, {"head_size_v": None}, {"num_kv_heads": None}]
+        shapes: list[dict[str, Any]] = [{"kv_dtype": None, "needs": {*spec.needs} - {"tensor_scales"}}]
+        shapes += [{"head_size_v": None}, {"num_kv_heads": None}]
         shapes += [{"num_heads": spec.group_size, "num_kv_heads": 1}]
         yield from (replace(self, spec=new) for changes in shapes if (new := spec.replace(**changes)) != spec)
 

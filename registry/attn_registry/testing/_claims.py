@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from .._data.contract import Capability
-from .._data.options import FEATURES, NEEDS
+from .._data.errors import AttentionError
+from .._data.options import DEEPSEEK_LATENT, FEATURES, NEEDS
 from .._data.spec import Spec
 from ._case import Case
 
@@ -35,11 +36,11 @@ def cases_for(capability: Capability, device_plans: bool, deep: bool) -> Iterato
         base, lengths = _base(capability, form), _lengths(form, deep)
         options, shapes = _options(capability, base, device_plans), list(_shapes(capability, base, deep))
         for change in [{}, *itertools.chain(*options), *shapes]:
-            yield from ([_case(base, each, change)] for each in lengths)
+            yield from ([_case(base, each, change)] for each in lengths if _valid(base, change))
         # The first form of each option stands for it. A deep run pairs everything, at more lengths.
         paired = [*itertools.chain(*options), *shapes] if deep else [changes[0] for changes in options]
         for pair in itertools.combinations(paired, 2):
-            if _compatible(*pair):
+            if _compatible(*pair) and _valid(base, *pair):
                 alternatives = [_case(base, each, *pair) for each in lengths]
                 # A dense batch has one shape, so it takes a second case to get rows without keys.
                 count = 4 if deep else 2 if form == "dense" else 1
@@ -50,7 +51,7 @@ def _base(capability: Capability, form: str) -> Spec:
     """Four query heads over two, where that is claimed: the fewest that show a wrong grouping."""
     dtype = next(each for each in ("float32", "float16", "bfloat16", "float64") if each in capability.dtypes)
     paged = form in ("prefill", "decode")
-    return Spec(
+    spec = Spec(
         form=form,
         dtype=dtype,
         num_heads=4,
@@ -59,6 +60,9 @@ def _base(capability: Capability, form: str) -> Spec:
         causal=paged and "causal" in capability.features,
         page_size=capability.preferred_page_size or _nearest(capability.page_sizes, 16) if paged else None,
     )
+    # A kernel for latent caches alone has only their head sizes.
+    only_latent = paged and "latent" in capability.features and spec.head_size >= DEEPSEEK_LATENT["head_size_v"]
+    return spec.replace(**DEEPSEEK_LATENT) if only_latent else spec
 
 
 def _options(capability: Capability, base: Spec, device_plans: bool) -> list[list[Change]]:
@@ -121,6 +125,14 @@ def _lengths(form: str, deep: bool) -> list[Lengths]:
 
 def _compatible(one: Change, other: Change) -> bool:
     return all(key == "needs" or one[key] == other[key] for key in one.keys() & other.keys())
+
+
+def _valid(base: Spec, *changes: Change) -> bool:
+    try:
+        _case(base, ((), ()), *changes)
+    except AttentionError:
+        return False
+    return True
 
 
 def _case(base: Spec, lengths: Lengths, *changes: Change) -> Case:

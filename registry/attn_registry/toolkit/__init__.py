@@ -2,8 +2,9 @@
 
 from ._empty_rows import EmptyRowFilter, Sighted, dense_batch
 from ._first_order import first_order_only
-from ._kernel import Batch, Call, Indices, Kernel, Result, Shortcut
+from ._kernel import Batch, Call, Indices, Kernel, RequestTable, Result, Shortcut
 from ._tensors import aligned, merge_stacked, visible_keys, with_sinks, without_keys
+from ._trees import tree_visibility
 from ._vendor import Workspace, check_cache_strides, rounded_query, workspace
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "EmptyRowFilter",
     "Indices",
     "Kernel",
+    "RequestTable",
     "Result",
     "Shortcut",
     "Sighted",
@@ -22,6 +24,7 @@ __all__ = [
     "first_order_only",
     "merge_stacked",
     "rounded_query",
+    "tree_visibility",
     "visible_keys",
     "with_sinks",
     "without_keys",

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._data.options import PLAN_OPTIONS
 from .._data.spec import Spec
 from ._kernel import ON_DEVICE, Batch, Indices, Result
+from ._tables import request_tables
 
 
 def dense_batch(size: int, q_len: int, kv_len: int, device: torch.device) -> Batch:
@@ -132,6 +133,7 @@ def _subset(batch: Batch, requests: list[int], q_lens: Sequence[int], kv_lens: S
         table = table[_on(table.device, torch.tensor(requests, device="cpu"))]
     options = {each.name: getattr(batch, each.name) for each in PLAN_OPTIONS}
     subsets: dict[str, Any] = {name: tuple(rows[at] for at in requests) for name, rows in options.items() if rows}
+    subsets |= request_tables(subsets, table.device)
     return dataclasses.replace(_batch(q_lens, kv_lens, host_table, table, batch), **subsets)
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from .._data.contract import Setup
 from .._data.errors import PluginError
 from .._data.options import TENSOR_OPTIONS
+from .._data.pattern import Spans
 
 #: The output, and the log-sum-exp if the call asks for it.
 Result: TypeAlias = tuple[Tensor, Tensor | None]
@@ -57,9 +58,21 @@ class Indices:
     page_table: Tensor
 
 
+class RequestTable(NamedTuple):
+    """Any number of rows for each request, in contiguous int32 tensors on the kernel's device.
+
+    Attributes:
+        offsets: (B + 1,) offsets of the requests' rows.
+        rows: (N, columns). In a fixed batch, those past the last offset mean nothing.
+    """
+
+    offsets: Tensor
+    rows: Tensor
+
+
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """One step's sequences. On the dense form it has none, and carries only `metadata`.
+    """One step's sequences. On the dense form it has none, and carries only `metadata` and the spans.
 
     Attributes:
         q_lens: The queries of each sequence.
@@ -78,6 +91,13 @@ class Batch:
             unchecked, and `host.page_table` must not be used. Nor must `q_lens`, `kv_lens` and `host`, unless the
             capability has `needs_host_lengths`. `device.page_table` is the caller's: int32 or int64, with any
             strides, and anything in unreached entries; a capability with `needs_zeroed` gets a clean copy instead.
+        spans: With "spans": each request's rising, half-open (start, end) pairs, or None for a step without any.
+        span_table: The same pairs on the device. A fixed batch has it whenever the spec needs "spans".
+        tree: With "tree": each request's parents, which are empty for a chain; or None for a step of chains.
+        tree_table: A row (depth, start, end) for each token of a tree, on the device. Token `j` is `i` or an
+            ancestor of it exactly if `start[j] <= start[i] < end[j]`. A request whose number of rows is not its
+            number of queries is a chain, and one with a tree has no query in a span. A fixed batch has it
+            whenever the spec needs "tree".
     """
 
     q_lens: tuple[int, ...]
@@ -91,6 +111,10 @@ class Batch:
     metadata: Mapping[str, Any]
     delimiters: tuple[tuple[int, ...], ...] | None = None
     device_plan: bool = False
+    spans: tuple[Spans, ...] | None = None
+    span_table: RequestTable | None = None
+    tree: tuple[tuple[int, ...], ...] | None = None
+    tree_table: RequestTable | None = None
 
     @property
     def size(self) -> int:
@@ -112,7 +136,7 @@ class Call:
     Attributes:
         q: (B, Lq, H, D) if dense, and otherwise (T, H, D). It may be a strided view, as may `k` and `v`.
         k: (B, Lk, Hkv, D) if dense, (Tk, Hkv, D) if varlen, or the cache, (pages, page_size, Hkv, D).
-        v: Like `k`, with the V head size.
+        v: Like `k`, with the V head size. In a latent cache it is a view of the first columns of `k`.
         mask: 4-D, broadcastable to (B, H, Lq, Lk). Boolean (True attends) or additive, in any float dtype.
         sinks: (H,) sink logits.
         alibi_slopes: (H,) ALiBi slopes.
@@ -123,6 +147,10 @@ class Call:
         out: A contiguous buffer that the kernel may fill and return. If it does not, the host copies.
         batch: The step. It is None only on the dense form, for a backend that declares no metadata.
         state: What `Kernel.plan` returned for this batch.
+        key_indices: With "selected_keys": (T, n) or (B, Lq, n) places in each query's request, int32 or int64, with
+            any strides. A value outside the request's keys is padding: on a device nothing has checked them.
+        k_scales: With "tensor_scales": (Hkv,) float32 with any stride, in place of `k_scale`, which is then 1.
+        v_scales: The same for `v_scale`. Either may come without the other.
     """
 
     q: Tensor
@@ -138,6 +166,18 @@ class Call:
     out: Tensor | None = None
     batch: Batch | None = None
     state: Any = None
+    key_indices: Tensor | None = None
+    k_scales: Tensor | None = None
+    v_scales: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        # A caller has one keyword for both kinds of scale.
+        k_scale: object = self.k_scale
+        v_scale: object = self.v_scale
+        if type(k_scale) is not float and isinstance(k_scale, Tensor):
+            self.k_scale, self.k_scales = 1.0, k_scale
+        if type(v_scale) is not float and isinstance(v_scale, Tensor):
+            self.v_scale, self.v_scales = 1.0, v_scale
 
     @property
     def needs_grad(self) -> bool:

@@ -43,6 +43,15 @@ def require_tensor(name: str, value: object) -> Tensor:
     return value
 
 
+def is_latent_view(k: Tensor, v: Tensor) -> bool:
+    """Whether the cache `v` is the first columns of the cache `k`."""
+    if v.data_ptr() != k.data_ptr() or v.shape[:-1] != k.shape[:-1] or v.shape[-1] > k.shape[-1] or v.dtype != k.dtype:
+        return False
+    same_strides = all(size < 2 or a == b for size, a, b in zip(v.shape, k.stride(), v.stride(), strict=True))
+    # Tensors without memory all have the address 0.
+    return same_strides and (v.data_ptr() != 0 or v.untyped_storage() is k.untyped_storage())
+
+
 def result_fault(result: object, call: Call) -> str:
     """What is wrong with the structure of a kernel's result, or ""."""
     if not isinstance(result, tuple | list) or len(result) != 2:

@@ -67,7 +67,7 @@ def _small_calls(backend: LoadedBackend) -> Iterator[tuple[Sample, Callable[[], 
         if assessment.exceeded(extent):
             continue
         call = Call(sample.q, sample.k, sample.v, **sample.options)
-        if spec.form != "dense" or declaration.metadata:
+        if sample.step or declaration.metadata:
             metadata = checked_metadata(declaration, examples(declaration.metadata))
             sequences = read_on_host(spec, **sample.step)
             call.batch, _ = build_batch(assessment, sequences, metadata, extent.page_size, extent.num_pages)

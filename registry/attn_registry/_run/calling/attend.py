@@ -73,6 +73,9 @@ def attend_uncached(layer: SharedLayer, call: Call, plan: Plan | None) -> tuple[
         check_out(buffer, call.q, call.v, (call.q if autocast is None else cast(call.q[:0], autocast)).dtype)
 
     if torch.compiler.is_compiling():
+        if layer.spec.latent:
+            # A compiler may copy a view, so the op makes its own.
+            call.v = call.v.new_empty((0, 0, 0, call.v.shape[-1]))
         out, lse = traced(layer.token, call, plan)
     elif call.q.is_meta:
         check_call(layer.spec.replace(dtype=call.q.dtype), call)

@@ -11,23 +11,35 @@ from ..._data.spec import Spec, require_need
 from ..._data.text import listed
 from ...toolkit import Call
 from ...toolkit._dtypes import TORCH_DTYPES
-from ..binding.shapes import LAYOUTS, require_tensor
+from ..binding.shapes import LAYOUTS, is_latent_view, require_tensor
 
 
 def check_call(spec: Spec, call: Call) -> None:
     """Also puts each option into the shape that kernels are promised."""
     q, k = call.q, call.k
     _check_qkv(spec, q, k, call.v)
+    if spec.latent:
+        if not is_latent_view(k, call.v):
+            raise AttentionError(
+                f"In a latent layer v_cache must be the view k_cache[..., :{spec.head_size_v}], as cache_layout "
+                "gives it. For values of their own, leave out latent."
+            )
+        share_scale(call)
     for option in CALL_OPTIONS:
         value = getattr(call, option.name)
         if value is option.off or (type(value) is float and value == option.off):
             continue
         if option.off is None:
-            require_need(spec, option.name, option.feature)
-            _check_device(option.name, require_tensor(option.name, value), q)
-        setattr(call, option.name, value := option.check(option.name, value, spec, q, k))
-        if option.off is not None and value != option.off:
-            require_need(spec, option.name, option.feature)
+            _check_device(option.keyword, require_tensor(option.keyword, value), q)
+        setattr(call, option.name, value := option.check(option.keyword, value, spec, q, k))
+        if option.off is None or value != option.off:
+            require_need(spec, f"A tensor as {option.given_as}" if option.given_as else option.name, option.feature)
+
+
+def share_scale(call: Call) -> None:
+    """A latent cache is stored once, with one scale."""
+    if call.v_scale == 1 and call.v_scales is None:
+        call.v_scale, call.v_scales = call.k_scale, call.k_scales
 
 
 def check_out(out: object, q: Tensor, v: Tensor, dtype: torch.dtype) -> None:
@@ -39,8 +51,8 @@ def check_out(out: object, q: Tensor, v: Tensor, dtype: torch.dtype) -> None:
     _check_device("out", tensor, q)
 
 
-def check_cache_order(orders: Sequence[str], backend: str, k: Tensor, v: Tensor) -> None:
-    if not any(_lies_in_order(order, k, v) for order in orders):
+def check_cache_order(orders: Sequence[str], backend: str, k: Tensor, v: Tensor, latent: bool) -> None:
+    if not any(_lies_in_order(order, k, v, latent) for order in orders):
         raise AttentionError(
             f"{backend} reads caches in the order {listed(orders)}, and k_cache and v_cache, with strides "
             f"{k.stride()} and {v.stride()}, are in another. Allocate them with cache_layout(...).allocate(...)."
@@ -96,11 +108,11 @@ def _check_device(name: str, tensor: Tensor, q: Tensor) -> None:
         raise AttentionError(f"{name} is on {tensor.device}, but q is on {q.device}. Move them to one device.")
 
 
-def _lies_in_order(order: str, k: Tensor, v: Tensor) -> bool:
+def _lies_in_order(order: str, k: Tensor, v: Tensor, latent: bool) -> bool:
     if order.endswith("hnd"):
         k, v = k.transpose(1, 2), v.transpose(1, 2)
     if not order.startswith("stacked"):
-        return k.is_contiguous() and v.is_contiguous()
+        return k.is_contiguous() and (v.is_contiguous() or latent)
     page = k.shape[1:].numel()
     return v.data_ptr() - k.data_ptr() == page * k.element_size() and all(
         cache[:1].is_contiguous() and cache.stride(0) == 2 * page for cache in (k, v)

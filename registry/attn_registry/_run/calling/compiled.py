@@ -12,19 +12,27 @@ import torch
 from torch import Tensor
 
 from ..._data.options import SCALAR_OPTIONS, TENSOR_OPTIONS
+from ..._data.spec import FIRST_RELEASE
 from ...toolkit import Call, Result
 from ..binding.layer import SharedLayer
 from ..planning.plan import Plan
 from .dispatch import dispatch
 
-# The op takes the tensors, then the plan, a seed and the layer, and then the scalars.
-_TENSOR_NAMES = ("q", "k", "v", *(each.name for each in TENSOR_OPTIONS))
+# The op takes the first release's tensors, then the plan, a seed and the layer, and then the scalars. Exported
+# programs hold that schema, so later tensors come last, with defaults. None of those has a gradient.
+_TENSOR_NAMES = ("q", "k", "v", *(each.name for each in TENSOR_OPTIONS if each.since <= FIRST_RELEASE))
 _SCALAR_NAMES = tuple(each.name for each in SCALAR_OPTIONS)
+_LATER_NAMES = tuple(each.name for each in TENSOR_OPTIONS if each.since > FIRST_RELEASE)
 _DIFFERENTIABLE = len(_TENSOR_NAMES)
+_FIRST_LATER = _DIFFERENTIABLE + 3 + len(_SCALAR_NAMES)
 
-_TENSORS = ", ".join(["Tensor q, Tensor k, Tensor v", *(f"Tensor? {each.name}" for each in TENSOR_OPTIONS)])
+_TENSORS = ", ".join(["Tensor q, Tensor k, Tensor v", *(f"Tensor? {name}" for name in _TENSOR_NAMES[3:])])
 _SETTINGS = ", ".join(
-    ["Tensor? plan, Tensor? seed, str layer", *(f"{type(each.off).__name__} {each.name}" for each in SCALAR_OPTIONS)]
+    [
+        "Tensor? plan, Tensor? seed, str layer",
+        *(f"{type(each.off).__name__} {each.name}" for each in SCALAR_OPTIONS),
+        *(f"Tensor? {name}=None" for name in _LATER_NAMES),
+    ]
 )
 
 
@@ -34,14 +42,15 @@ def traced(layer: str, call: Call, plan: Plan | None) -> Result:
     out, lse = _attend(
         *[getattr(call, name) for name in _TENSOR_NAMES],
         *(None if plan is None else plan._token, seed, layer),
-        *[getattr(call, name) for name in _SCALAR_NAMES],
+        *[getattr(call, name) for name in (*_SCALAR_NAMES, *_LATER_NAMES)],
     )
     return out, lse
 
 
 def _call_of(arguments: tuple[Any, ...]) -> Call:
-    values = (*arguments[:_DIFFERENTIABLE], *arguments[-len(_SCALAR_NAMES) :])
-    return Call(**dict(zip((*_TENSOR_NAMES, *_SCALAR_NAMES), values, strict=True)))
+    values = (*arguments[:_DIFFERENTIABLE], *arguments[_DIFFERENTIABLE + 3 :])
+    # torch leaves out the last arguments where they have their defaults.
+    return Call(**dict(zip((*_TENSOR_NAMES, *_SCALAR_NAMES, *_LATER_NAMES), values, strict=False)))
 
 
 def empty_result(q: Tensor, v: Tensor, return_lse: bool) -> tuple[Tensor, Tensor]:
@@ -52,6 +61,8 @@ def empty_result(q: Tensor, v: Tensor, return_lse: bool) -> tuple[Tensor, Tensor
 def _eager(*arguments: Any) -> tuple[Tensor, Tensor]:
     plan_token, seed, layer_token, *_ = arguments[_DIFFERENTIABLE:]
     layer, call = SharedLayer.from_token(layer_token), _call_of(arguments)
+    if layer.spec.latent:
+        call.v = call.k[..., : call.v.shape[-1]]
     with seeded(seed, call.q.device), torch.autocast(call.q.device.type, enabled=False):
         (out, lse), _ = dispatch(layer, call, None if plan_token is None else Plan._from_token(layer, plan_token))
     return out.contiguous(), lse.contiguous() if call.return_lse and lse is not None else out.new_empty(0).float()
@@ -103,14 +114,15 @@ def _(grad_out: Tensor, grad_lse: Tensor, wanted: list[bool], *arguments: Any) -
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.save_for_backward(*inputs[: _DIFFERENTIABLE + 2])
-    ctx.settings = inputs[_DIFFERENTIABLE + 2 :]
+    ctx.save_for_backward(*inputs[: _DIFFERENTIABLE + 2], *inputs[_FIRST_LATER:])
+    ctx.settings = inputs[_DIFFERENTIABLE + 2 : _FIRST_LATER]
 
 
 def _backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
     wanted = list(ctx.needs_input_grad[:_DIFFERENTIABLE])
-    grads = iter(_attend_backward(grad_out, grad_lse, wanted, *ctx.saved_tensors, *ctx.settings))
-    return tuple(next(grads) if want else None for want in ctx.needs_input_grad)
+    saved, split = ctx.saved_tensors, _DIFFERENTIABLE + 2
+    grads = iter(_attend_backward(grad_out, grad_lse, wanted, *saved[:split], *ctx.settings, *saved[split:]))
+    return *(next(grads) if want else None for want in wanted), *[None] * len(ctx.needs_input_grad[_DIFFERENTIABLE:])
 
 
 _attend.register_autograd(_backward, setup_context=_save)

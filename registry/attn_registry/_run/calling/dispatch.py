@@ -13,6 +13,7 @@ from ..binding.layer import SharedLayer
 from ..planning.graph_plan import GraphPlan
 from ..planning.plan import Plan, capturing
 from .checks import check_cache_order, check_call
+from .values import check_dense_plan, check_key_indices
 
 # Each input's name, and the need for its gradient. The rarer need comes first, so that it is never overlooked.
 _GRADIENTS = sorted(
@@ -30,6 +31,8 @@ def dispatch(layer: SharedLayer, call: Call, plan: Plan | None) -> tuple[Result,
         plan._check_owner(layer, bound, call.q.dtype)
 
     backend = _dense_backend(layer, bound, call, plan) if form == "dense" else _planned_backend(bound, call, plan)
+    if call.key_indices is not None:
+        check_key_indices(call, form == "dense", isinstance(plan, GraphPlan))
     if torch.is_grad_enabled():
         _check_gradients(backend, call)
     padded = isinstance(plan, GraphPlan) and form != "decode"
@@ -39,22 +42,24 @@ def dispatch(layer: SharedLayer, call: Call, plan: Plan | None) -> tuple[Result,
 def _dense_backend(layer: SharedLayer, bound: BoundLayer, call: Call, plan: Plan | None) -> LoadedBackend:
     backend = bound.chosen
     if backend.assessment.call_limits:
-        backend = bound.backend_for(_dense_extent(call))
+        backend = bound.backend_for(_dense_extent(call, plan))
     if plan is not None or backend.declaration.metadata:
         step = (plan or Plan(layer, HostSequences()))._dense_step(bound, backend)
+        check_dense_plan(step.batch, call)
         call.batch, call.state = step.batch, step.state
     elif capturing(bound.device):
         backend.require("cuda_graph", "A CUDA graph is being captured")
     return backend
 
 
-def _dense_extent(call: Call) -> Extent:
+def _dense_extent(call: Call, plan: Plan | None) -> Extent:
     q, mask = call.q, call.mask
     return Extent(
         q_lens=(q.shape[1],) * len(q),
         kv_lens=(call.k.shape[1],) * len(q),
         mask_shape=None if mask is None else tuple(mask.shape),
         additive_mask=mask is not None and mask.is_floating_point(),
+        **({} if plan is None else plan._sequences.options),
     )
 
 
@@ -66,7 +71,7 @@ def _planned_backend(bound: BoundLayer, call: Call, plan: Plan | None) -> Loaded
     step = plan._step(bound, call.k.shape[1], len(call.k)) if spec.paged else plan._step(bound, None, None)
     plan._check_rows(step.sequences, call.q, call.k)
     if spec.paged and (capability := step.backend.assessment.capability) and capability.cache_orders:
-        check_cache_order(tuple(capability.cache_orders), step.backend.name, call.k, call.v)
+        check_cache_order(tuple(capability.cache_orders), step.backend.name, call.k, call.v, spec.latent)
     call.batch, call.state = step.batch, step.state
     return step.backend
 
@@ -82,7 +87,8 @@ def _check_gradients(backend: LoadedBackend, call: Call) -> None:
 
 def _run(backend: LoadedBackend, call: Call) -> Result:
     batch = call.batch
-    if call.q.numel() and call.k.numel() and (batch is None or batch.max_kv_len or not batch.size):
+    selects = call.key_indices is None or call.key_indices.numel()
+    if call.q.numel() and call.k.numel() and selects and (batch is None or batch.max_kv_len or not batch.size):
         return backend.run(call)
     return without_keys(call.q, call.k, call.v, call.sinks)
 
@@ -99,6 +105,7 @@ def _run_padded(backend: LoadedBackend, call: Call) -> Result:
 
     used, keys = sum(batch.q_lens), None if batch.page_size else sum(batch.kv_lens)
     call.q, call.k, call.v = call.q[:used], call.k[:keys], call.v[:keys]
+    call.key_indices = None if call.key_indices is None else call.key_indices[:used]
     out, lse = _run(backend, call)
     out = pad(out, (0, 0, 0, 0, 0, rows - used))
     return out, None if lse is None else pad(lse, (0, 0, 0, rows - used), value=-torch.inf)

@@ -1,6 +1,7 @@
 """Caches the kernel for dense calls by shape, stride, dtype and device. This is the only fast path.
 
 Every check of such a call reads only what its key holds, so a key that has passed once would pass again.
+Calls with selected keys, whose values are checked, are never cached.
 """
 
 from collections.abc import Hashable
@@ -58,7 +59,7 @@ def remember(source: LayerSource, key: Hashable, backend: LoadedBackend, call: C
     q = call.q
     # Only the full way notices that a graph is being captured, autocast on other devices, or that a call is empty.
     plain = type(q) is Tensor and (q.is_cpu or (q.is_cuda and not backend.lacks("cuda_graph")))
-    if not (plain and call.batch is None and q.numel() and call.k.numel()):
+    if not (plain and call.batch is None and call.key_indices is None and q.numel() and call.k.numel()):
         return
     if len(source.kernels) >= MOST_ENTRIES:
         source.kernels.clear()

@@ -10,16 +10,21 @@ import torch
 from torch import Tensor
 
 from ..._batch.build import as_needed_by
-from ..._batch.integers import Ints, Table
+from ..._batch.integers import Ints, SpansLike, Table, TreeLike
 from ..._batch.sequences import DeviceSequences, HostSequences, Sequences, read_sequences
+from ..._batch.slots import new_token_slots
+from ..._data import option_kinds
 from ..._data.errors import AttentionError
+from ..._data.options import PLAN_OPTIONS
 from ..._data.text import listed
 from ..._data.values import whole
-from ...toolkit import Indices
+from ...toolkit import Batch, Indices, RequestTable
 from ..binding.backends import BoundLayer, LoadedBackend
 from ..binding.layer import SharedLayer
 from .plan import Plan, capturing, exportable
 from .step import Step, unplanned_step
+
+_TABLES = [each.table.field for each in PLAN_OPTIONS if each.table]
 
 
 class Bounds(NamedTuple):
@@ -67,6 +72,8 @@ class GraphPlan(Plan):
         cu_seqlens_q: Ints | None = None,
         cu_seqlens_k: Ints | None = None,
         num_pages: int | None = None,
+        spans: SpansLike | None = None,
+        tree: TreeLike | None = None,
         metadata: Mapping[str, Any] | None = None,
         max_q_len: int | None = None,
         max_kv_len: int | None = None,
@@ -82,6 +89,8 @@ class GraphPlan(Plan):
             cu_seqlens_q: (B + 1,) offsets of the queries. Without it, each request has one query.
             cu_seqlens_k: (B + 1,) offsets of the keys, on the varlen form.
             num_pages: The size of the cache, to check the page ids against.
+            spans: As in `Attention.plan`. There is room for 64 for each request, and one more for each token.
+            tree: As in `Attention.plan`.
             metadata: Per-step facts that the backend declares. By default, the last step's stay.
             max_q_len: A bound on this step's queries in one sequence.
             max_kv_len: A bound on this step's keys in one sequence.
@@ -92,7 +101,9 @@ class GraphPlan(Plan):
         """
         spec = self._layer.spec
         lengths = {"kv_lens": kv_lens, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-        sequences = read_sequences(spec, max_q_len, max_kv_len, page_table=page_table, **lengths)
+        sequences = read_sequences(
+            spec, max_q_len, max_kv_len, page_table=page_table, **lengths, spans=spans, tree=tree
+        )
         self._check_bounds(sequences)
         sequences = sequences.padded(self._bounds.batch_size, self._pad_q_len)
         new_metadata = self._metadata if metadata is None else metadata
@@ -107,6 +118,11 @@ class GraphPlan(Plan):
         self._sequences, self._metadata = sequences, new_metadata
         for step, fresh in zip(self._steps.values(), following, strict=True):
             _overwrite(step, fresh)
+        if self._slots is not None and spec.page_size:
+            self._slots.copy_(new_token_slots(self.indices, spec.page_size, self._bounds.max_tokens))
+
+    def _tokens(self) -> int:
+        return self._bounds.max_tokens
 
     def _next(self, step: Step, sequences: Sequences, metadata: object, num_pages: int | None) -> Step:
         backend, page_size = step.backend, step.batch.page_size
@@ -132,6 +148,16 @@ class GraphPlan(Plan):
                     f"This step needs {name}={needed}, but the graph plan was made with {bound}. "
                     "Use a larger graph plan, or an ordinary plan."
                 )
+        for option in PLAN_OPTIONS if sequences.options else ():
+            needed = sum(map(len, sequences.options.get(option.name, ())))
+            if option.table and needed > (room := self._room_for(option.table)):
+                raise AttentionError(
+                    f"This step has {needed} entries in {option.name}, but the graph plan has room for {room}. "
+                    "Use a larger graph plan, or an ordinary plan."
+                )
+
+    def _room_for(self, table: option_kinds.Table) -> int:
+        return table.capacity(self._bounds.batch_size, self._bounds.max_tokens)
 
     def _check_rows(self, sequences: Sequences, q: Tensor, k: Tensor) -> None:
         if len(q) != self._bounds.max_tokens:
@@ -176,7 +202,13 @@ class GraphPlan(Plan):
                 page_table=zeros((size, self._table_width(page_size))),
             )
             _copy_indices(buffers, step.batch.device, _columns_in_use(step))
-            step.batch = dataclasses.replace(step.batch, device=buffers)
+            tables: dict[str, Any] = {
+                table.field: RequestTable(zeros(size + 1), zeros((self._room_for(table), table.columns)))
+                for each in PLAN_OPTIONS
+                if (table := each.table) and each.feature in self._layer.spec.needs and step.batch.fixed
+            }
+            _copy_tables(tables, step.batch)
+            step.batch = dataclasses.replace(step.batch, device=buffers, **tables)
             step.state = backend.plan(step.batch)
         return step
 
@@ -214,13 +246,24 @@ def _overwrite(step: Step, fresh: Step) -> None:
         # A table from the host has zeros wherever it is not read, so it also clears the last step's entries.
         columns = max(columns, _columns_in_use(step)) if step.pages else step.batch.device.page_table.shape[1]
     _copy_indices(step.batch.device, fresh.batch.device, columns)
-    step.batch = dataclasses.replace(fresh.batch, device=step.batch.device)
+    tables = {name: table for name in _TABLES if step.batch.fixed and (table := getattr(step.batch, name))}
+    _copy_tables(tables, fresh.batch)
+    step.batch = dataclasses.replace(fresh.batch, device=step.batch.device, **tables)
     step.sequences, step.pages = fresh.sequences, fresh.pages
     if step.batch.fixed:
         with step.backend.on_device():
             step.backend.kernel.update(step.state, step.batch)
     else:
         step.state = step.backend.plan(step.batch)
+
+
+def _copy_tables(buffers: Mapping[str, RequestTable], fresh: Batch) -> None:
+    for name, buffer in buffers.items():
+        if (table := getattr(fresh, name)) is None:
+            buffer.offsets.zero_()
+        else:
+            buffer.offsets.copy_(table.offsets)
+            buffer.rows[: len(table.rows)].copy_(table.rows)
 
 
 def _columns_in_use(step: Step) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Iterable, Mapping
+from itertools import chain, islice
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch.utils import _pytree as pytree
 from ..._batch.build import as_needed_by
 from ..._batch.metadata import checked_metadata
 from ..._batch.sequences import DeviceSequences, HostSequences, Sequences
+from ..._batch.slots import new_token_slots
 from ..._data.errors import AttentionError
 from ..binding.backends import BoundLayer, LoadedBackend
 from ..binding.layer import SharedLayer
@@ -28,8 +30,7 @@ def capturing(device: torch.device) -> bool:
 class Plan:
     """One step's lengths and pages, prepared for a kernel.
 
-    `Attention.plan` makes it, and every layer of that spec and backend can be called with it. It has no public
-    attributes.
+    `Attention.plan` makes it, and every layer of that spec and backend can be called with it.
     """
 
     #: By the number that starts their token, which is how a compiled graph names its plan.
@@ -52,30 +53,76 @@ class Plan:
         #: The same steps, by the layer, page size and number of pages of the calls so far.
         self._steps_by_call: dict[tuple[BoundLayer, int | None, int | None], Step] = {}
 
-        # Lengths travel with the number, because a backward pass may outlive the plan. The flag says that they
-        # are not enough to make it again.
+        self._bound: BoundLayer | None = None
+        self._slots: Tensor | None = None
+
+        # The step travels with the number, because a backward pass may outlive the plan. The flag says that it
+        # is not enough to make the plan again.
         number, on_host = int.from_bytes(os.urandom(7)), isinstance(sequences, HostSequences)
-        unpaged = not layer.spec.paged
-        lengths = sequences.q_lens + sequences.kv_lens if isinstance(sequences, HostSequences) and unpaged else ()
-        self._token = torch.from_numpy(np.array((number, bool(metadata) or not on_host, *lengths), np.int64))
+        step = _flattened(sequences) if isinstance(sequences, HostSequences) and not layer.spec.paged else ()
+        self._token = torch.from_numpy(np.array((number, bool(metadata) or not on_host, *step), np.int64))
         self._live[number] = self
+
+    @property
+    def slots(self) -> Tensor:
+        """The (T,) int64 `page * page_size + offset` of each new token, on the layer's device, for `write_cache`.
+
+        In a graph plan it keeps its address, follows each `update`, and has -1 for the padding.
+
+        Raises:
+            AttentionError: The form has no cache; the layer's device or page size is still open; or `cu_seqlens_q`
+                is on the device, so that T is unknown.
+        """
+        if torch.compiler.is_compiling() and self._bound is not None:
+            slots: Tensor = _slots_op(self._token, self._bound.device)
+            return slots
+        return self._eager_slots()
+
+    def _eager_slots(self) -> Tensor:
+        if self._slots is None:
+            spec = self._layer.spec
+            if not spec.paged:
+                raise AttentionError(f"slots are places in a cache, and the {spec.form} form has none.")
+            if self._bound is None or spec.page_size is None:
+                raise AttentionError(
+                    "slots depend on the layer's device and page size. Give the layer a device and the spec a "
+                    "page_size, such as cache_layout's, before you plan."
+                )
+            indices = self._step(self._bound, spec.page_size, self._num_pages).batch.device
+            # A graph plan writes to them later, perhaps outside inference_mode.
+            with torch.inference_mode(False):
+                self._slots = new_token_slots(indices, spec.page_size, self._tokens())
+        return self._slots
+
+    def _tokens(self) -> int:
+        sequences = self._sequences
+        if isinstance(sequences, HostSequences):
+            return sequences.totals[0]
+        offsets = sequences.lengths.get("cu_seqlens_q")
+        if offsets is None or self._layer.spec.form == "decode":
+            return sequences.size
+        if not offsets.is_cpu:
+            raise AttentionError(
+                "slots has a row for each new token, and a device plan does not read their number back. "
+                "Pass cu_seqlens_q as a list or a CPU tensor; the rest may stay on the device."
+            )
+        return int(offsets[-1])
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self._sequences.size} sequences for {self._layer.spec}>"
 
     @classmethod
     def _from_token(cls, layer: SharedLayer, token: Tensor) -> Plan:
-        number, incomplete, *lengths = token.tolist()
+        number, incomplete, *step = token.tolist()
         if (plan := cls._live.get(number)) is not None:
             return plan
         if incomplete or layer.spec.paged:
             raise AttentionError("The plan of this compiled call is gone. Keep it until the backward pass has run.")
-        half = len(lengths) // 2
-        return Plan(layer, HostSequences(tuple(lengths[:half]), tuple(lengths[half:])))
+        return Plan(layer, _unflattened(step))
 
     def _start(self, bound: BoundLayer | None) -> None:
         """Does now all that is possible. An open device or page size leaves the rest to the first call."""
-        spec = self._layer.spec
+        spec, self._bound = self._layer.spec, bound
         if bound is not None and spec.form == "dense":
             self._dense_step(bound, bound.chosen)
         elif bound is not None and (spec.page_size or not spec.paged) and not self._waits_for_call(bound):
@@ -170,6 +217,30 @@ class Plan:
         step = unplanned_step(bound, backend, sequences, self._metadata, page_size, num_pages)
         step.state = backend.plan(step.batch)
         return step
+
+
+def _flattened(sequences: HostSequences) -> tuple[int, ...]:
+    """The number of sequences, their lengths, and then each request's number of spans and their edges."""
+    spans = (each for row in sequences.options.get("spans", ()) for each in (len(row), *chain(*row)))
+    return sequences.size, *sequences.q_lens, *sequences.kv_lens, *spans
+
+
+def _unflattened(step: Iterable[int]) -> HostSequences:
+    values = iter(step)
+    size = next(values)
+    q_lens, kv_lens = tuple(islice(values, size)), tuple(islice(values, size))
+    spans = tuple(tuple((next(values), next(values)) for _ in range(count)) for count in values)
+    return HostSequences(q_lens, kv_lens, options={"spans": spans} if spans else {})
+
+
+@torch.library.custom_op("attn_registry::slots", mutates_args=())
+def _slots_op(plan: Tensor, device: torch.device) -> Tensor:
+    return Plan._live[int(plan[0])]._eager_slots().clone()
+
+
+@_slots_op.register_fake
+def _(plan: Tensor, device: torch.device) -> Tensor:
+    return torch.empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64, device=device)
 
 
 def exportable(kind: type[Plan]) -> None:
