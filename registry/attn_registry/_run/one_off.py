@@ -183,7 +183,7 @@ def paged_attention(
         page_table: (B, max_pages) page ids, as a tensor or as lists of any lengths. Unused entries are never read.
         kv_lens: (B,) keys of each request, with the new tokens counted.
         cu_seqlens_q: (B + 1,) offsets of the requests' queries, from 0 to T. Without it, each has one query.
-        k_scale: For an fp8 cache: a stored key times this is the real one. A number, or a tensor of one value or (Hkv,).
+        k_scale: For an fp8 cache: a stored key times this is the real one. It may be a tensor of one value or (Hkv,).
         v_scale: The same for the values. With a latent cache, the default stands for `k_scale`.
         delimiters: For multi-item scoring: each request's positions of the tokens that start an item. An item sees
             the prefix and itself, and a delimiter sees the prefix alone.
