@@ -46,6 +46,12 @@ def test_a_latent_spec_is_checked(fields, message):
         small(**LATENT | fields)
 
 
+def test_a_latent_layer_is_chosen_with_measurements_on(monkeypatch, tmp_path):
+    monkeypatch.setenv("ATTN_REGISTRY_MEASUREMENTS", str(tmp_path / "measurements.json"))
+    ar.Tuning(ar.load_platform("cpu"), (), None).save(tmp_path / "measurements.json")
+    assert ar.select(small(**LATENT), registry=registry(backend("seven"))).backend == "torch_sdpa"
+
+
 @pytest.mark.parametrize("v", [K[..., :8].clone(), K[..., 4:]], ids=["copy", "last columns"])
 def test_a_latent_layer_refuses_values_that_are_not_its_view(v):
     layer = ar.Attention(small(**LATENT), device="cpu")

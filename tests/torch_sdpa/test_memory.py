@@ -73,6 +73,8 @@ CALLS = {
     "padding": dense_call(causal=True, mask=lambda length: torch.arange(length) > 3),
     "expanded padding": dense_call(mask=lambda length: (torch.arange(length) > 3).expand(1, 2, length, length)),
     "query mask": dense_call(mask=lambda length: (torch.arange(length) > 3)[:, None]),
+    "spans": dense_call(causal=True, window=(99, 0), spans=lambda length: [[(9, length // 2)]]),
+    "selected keys": dense_call(key_indices=lambda length: torch.arange(16).expand(1, length, -1)),
     "varlen": varlen_call,
     "prefill": prefill_call,
     "decode": decode_call,

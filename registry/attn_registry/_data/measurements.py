@@ -157,7 +157,8 @@ def device_key(platform: Platform) -> str:
 
 def work_of(spec: Spec) -> Spec:
     """Layers that differ only in these values take the same time. Each timing has its own page size."""
-    return spec.replace(scale=None, page_size=None, softcap=spec.softcap and 1.0, dropout=spec.dropout and 0.5)
+    scale = 1.0 if spec.latent else None
+    return spec.replace(scale=scale, page_size=None, softcap=spec.softcap and 1.0, dropout=spec.dropout and 0.5)
 
 
 def duration(seconds: float) -> str:

@@ -218,24 +218,24 @@ def paged_attention(
 @untraced
 def _attend(call: Call, options: dict[str, Any], backend: RequestLike, **step: Any) -> Any:
     options = options | {"needs": [each.feature for each in PLAN_OPTIONS if step.get(each.name) is not None]}
-    layers = layers_in_force(backend)
-    layer = layers.layer_for(call, options)
-    if layer.spec.paged and call.v.shape[-1] < call.k.shape[-1] and is_latent_view(call.k, call.v):
-        layer = _latent_layer(layers, call, options) or layer
+    layer = inferred_layer(layers_in_force(backend), call, options)
     return attend(layer, call, Plan(layer, read_on_host(layer.spec, **step)) if step else None)
 
 
-def _latent_layer(layers: InferredLayers, call: Call, options: dict[str, Any]) -> SharedLayer | None:
-    """None where the call must run as one on any two views, which is right on every backend."""
+def inferred_layer(layers: InferredLayers, call: Call, options: dict[str, Any]) -> SharedLayer:
+    """Recognises a latent cache. Where no backend asked for has those, it runs as any two views, which is right too."""
+    plain = layers.layer_for(call, options)
+    if not (plain.spec.paged and call.v.shape[-1] < call.k.shape[-1] and is_latent_view(call.k, call.v)):
+        return plain
     share_scale(call)
-    if options["scale"] is None:
+    if plain.spec.scale is None:
         message = "v_cache is a view of k_cache. For a latent cache the default scale is wrong, so pass scale."
         warnings.warn(message, AttentionWarning, stacklevel=5)
-        return None
-    layer = layers.layer_for(call, options | {"latent": True})
+        return plain
+    latent = layers.layer_for(call, options | {"latent": True})
     try:
         if not call.q.is_meta:
-            layer.bind(call.q.device, call.q.dtype)
+            latent.bind(call.q.device, call.q.dtype)
     except NoBackendError:
-        return None
-    return layer
+        return plain
+    return latent

@@ -18,7 +18,7 @@ from .._run.binding.shapes import check_ranks, require_tensor
 from .._run.calling.autocast import autocast_dtype, autocast_inputs, cast
 from .._run.calling.checks import check_call
 from .._run.merge import merge_attention
-from .._run.one_off import WindowLike, untraced
+from .._run.one_off import WindowLike, inferred_layer, untraced
 from .._select.parsing import RequestLike
 from ..toolkit import Call, with_sinks
 from ._agreement import Agreement, Proposal, meet
@@ -35,8 +35,8 @@ def decode_attention(
     *,
     group: dist.ProcessGroup | None = None,
     comm: str = "ag_rs",
-    k_scale: float = 1.0,
-    v_scale: float = 1.0,
+    k_scale: float | Tensor = 1.0,
+    v_scale: float | Tensor = 1.0,
     causal: bool | None = None,
     scale: float | None = None,
     window: WindowLike = None,
@@ -74,7 +74,8 @@ def decode_attention(
         AttentionError: On every rank, if one's call is malformed or differs from the others', or no backend suits all.
     """
     comm = one_of("comm", comm, ("ag_rs", "a2a"))
-    call = Call(q, k_cache, v_cache, None, sinks, alibi_slopes, return_lse, 0.0, k_scale, v_scale)
+    scales: tuple[Any, Any] = (k_scale, v_scale)
+    call = Call(q, k_cache, v_cache, None, sinks, alibi_slopes, return_lse, 0.0, *scales)
     decode = _Decode(Axis.of(group), call)
     options = {"form": "decode", "causal": causal, "scale": scale, "window": window, "softcap": softcap}
     agreement, _ = meet(Mesh(ring=decode.axis), lambda: decode.propose(page_table, kv_lens, comm, options, backend))
@@ -114,7 +115,8 @@ class _Decode:
         per_head = {name: value for name in ("sinks", "alibi_slopes") if (value := getattr(call, name)) is not None}
         widened: dict[str, Any] = {name: self.own_heads(name, value).repeat(size) for name, value in per_head.items()}
         stand_in = dataclasses.replace(call, q=call.q.repeat(1, size, 1), return_lse=True, **widened)
-        layer = layers_in_force(backend).layer_for(stand_in, options)
+        layer = inferred_layer(layers_in_force(backend), stand_in, options)
+        call.v_scale, call.v_scales = stand_in.v_scale, stand_in.v_scales
         if "grad" in layer.spec.needs:
             raise AttentionError("A sharded decode does not implement gradients. Call it under torch.no_grad().")
         check_call(layer.spec, stand_in)
