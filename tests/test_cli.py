@@ -52,7 +52,7 @@ def test_one_platform_without_a_backend_is_a_negative_verdict(cli):
         ("t4", None, None),
         ("h100", "fa", "fa3"),
     ]
-    assert len(cli("explain", "--platform", "all", "--json")) == 16
+    assert len(cli("explain", "--platform", "all", "--json")) == 31
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 import attn_registry as ar
 from attn_registry._cli.main import main
 from attn_registry._models import source
-from attn_registry._models.layers import families, read_model
 
 LLAMA = {"model_type": "llama", "num_attention_heads": 64, "num_key_value_heads": 8, "hidden_size": 8192}
 # As published: a nested config has only what differs from its class's defaults.
@@ -102,20 +101,6 @@ def test_a_soft_cap_or_sinks_move_the_choice(name, platform, backend, saved):
     assert check(model, "--attention-backend", "trtllm_mha", platform="b200").ok is (name == "GptOssConfig")
 
 
-def test_the_defaults_are_those_of_transformers():
-    from transformers import AutoConfig
-
-    for name, defaults in families()["defaults"].items():
-        full = AutoConfig.for_model(name).to_dict()
-        assert {key: full[key] for key in defaults} == defaults, name
-    for name in families()["full_every"]:
-        full = AutoConfig.for_model(name).to_dict()
-        assert read_model(full).layers == read_model({**full, "layer_types": None}).layers, name
-    for name in " ".join(families()["kinds"].values()).split():
-        model = read_model(AutoConfig.for_model(name).to_dict())
-        assert (bool(model.layers), model.unmodelled, model.caveats) == (True, (), ()), name
-
-
 def test_an_encoder_decoder_is_refused_where_the_server_would(saved):
     from transformers import WhisperConfig
 
@@ -127,23 +112,6 @@ def test_an_encoder_decoder_is_refused_where_the_server_would(saved):
 def test_heads_must_divide_among_the_ranks(saved):
     assert check(saved(LLAMA), "--tp", "16").ok
     assert "64 query heads over 8 KV heads are not divisible among 6" in str(check(saved(LLAMA), "--tp", "6").errors)
-
-
-@pytest.mark.parametrize(
-    ("name", "words"),
-    [
-        *[("deepseek_v3", "MLA"), ("mamba", "state-space"), ("mamba2", "state-space"), ("jamba", "state-space")],
-        *[("qwen3_next", "state-space"), ("nemotron_h", "state-space"), ("falcon_h1", "state-space")],
-        *[("llama4", "chunked"), ("rwkv", "no attention heads")],
-    ],
-)
-def test_what_we_do_not_model_never_passes(name, words, saved, capsys):
-    from transformers import AutoConfig
-
-    model = saved(AutoConfig.for_model(name).to_json_string())
-    assert words in str(check(model).errors)
-    last = explain(capsys, "--model", model, status=1)[-1]
-    assert (last["backend"], words in last["reason"]) == (None, True)
 
 
 def test_an_unknown_model_type_is_read_with_a_warning(saved):

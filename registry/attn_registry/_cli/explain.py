@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from .._data.errors import AttentionError
 from .._data.findings import Note
 from .._data.platform import Platform
 from .._data.selection import NO_BACKEND, NoBackendError, Selection, Verdict
@@ -13,7 +14,7 @@ from .._select.scope import use
 from .._select.select import select
 from .listing import SEVERAL_HELP, several_platforms
 from .output import Outcome, briefly, platform_rows, print_table, printable
-from .workload import add_workload_arguments, names, read_workload
+from .workload import add_backend_options, add_workload_arguments, names, read_workload
 
 # Nearly every vendor backend has these, so a comparison of platforms leaves them out.
 _ROUTINE = ("assumed", "compiles", "needs_zeroed", "host_lengths")
@@ -28,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     request("--role", default="self", help="self or cross (default: self)")
     request("--allowed", type=names, metavar="NAMES", help="the only backends that the model can use")
     request("--default", metavar="REQUEST", help="the model's suggestion")
+    add_backend_options(request)
     measured = parser.add_argument_group("measurements").add_argument
     measured(
         "--typical", type=_sizes, metavar="batch=N,q_len=N,kv_len=N", help="the layer's usual sizes; any of the three"
@@ -51,6 +53,8 @@ def run(arguments: argparse.Namespace) -> Outcome:
         for layer, verdict in zip(workload.model.layers, (same[at] for same in verdicts), strict=True)
     ]
     unmodelled = [f"The model has {what}, which attn-registry does not model" for what in workload.model.unmodelled]
+    if not (verdicts or unmodelled):
+        raise AttentionError("The model has no attention layers, so there is no backend to choose.")
     content += [_unmodelled(platform, reason) for platform in platforms for reason in unmodelled]
 
     def show() -> None:
@@ -59,6 +63,8 @@ def run(arguments: argparse.Namespace) -> Outcome:
             count = layer.count if arguments.model else None
             _print_one(same[0], count) if len(same) == 1 else _print_several(same, count)
         closing = [*(f"{reason}." for reason in unmodelled), *(f"Note: {each}." for each in workload.caveats)]
+        if count := workload.model.state_layers:
+            closing.append(f"Its {count} layers with a recurrent state need no attention backend for that.")
         if len(platforms) > 1:
             if any(platform.source == "named" for platform in platforms):
                 closing.append("On a named platform, each backend's packages count as installed.")
@@ -70,7 +76,9 @@ def run(arguments: argparse.Namespace) -> Outcome:
 
 
 def _verdict(layer: Layer, platform: Platform, arguments: argparse.Namespace) -> Verdict:
-    request = {name: getattr(arguments, name) for name in ("backend", "allowed", "default", "typical")}
+    request = {
+        name: getattr(arguments, name) for name in ("backend", "allowed", "default", "typical", "backend_options")
+    }
     role = layer.role if arguments.model else arguments.role
     try:
         with use(measurements=arguments.measurements):

@@ -12,7 +12,10 @@ from .._select.listing import BackendStatus, list_backends
 from .._select.scope import registry_in_force
 from .output import Outcome, briefly, platform_rows, print_table
 
-PLATFORM_HELP = f"a snapshot file, a device such as cuda:1, or one of: {', '.join(NAMED_PLATFORMS)}"
+PLATFORM_HELP = (
+    "a snapshot file, a device such as cuda:1, an architecture such as sm90 or gfx1151, a card as nvidia-smi names it, "
+    f"or one of: {', '.join(NAMED_PLATFORMS)}"
+)
 
 SEVERAL_HELP = f"{PLATFORM_HELP}; several with commas, or all (default: this machine)"
 

@@ -12,11 +12,19 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._data.errors import AttentionError
-from . import check, explain, listing, snapshot, tune, verify
+from . import check, explain, listing, model, snapshot, tune, verify
 from .output import Outcome, printable
 
-NEGATIVE_VERDICT, WRONG_USE = 1, 2
-COMMANDS = {"list": listing, "explain": explain, "check": check, "snapshot": snapshot, "verify": verify, "tune": tune}
+NEGATIVE_VERDICT, WRONG_USE, UNKNOWN = 1, 2, 3
+COMMANDS = {
+    "list": listing,
+    "explain": explain,
+    "model": model,
+    "check": check,
+    "snapshot": snapshot,
+    "verify": verify,
+    "tune": tune,
+}
 
 
 def command() -> int:
@@ -30,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="attn-registry",
         description="See which attention backends can run, which one will, and why.",
-        epilog="Exit status: 0 is fine, 1 is a negative verdict, 2 is wrong use.",
+        epilog="Exit status: 0 is fine, 1 is a negative verdict, 2 is wrong use, 3 is no verdict.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"attn-registry {__version__}")
@@ -70,7 +78,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     finally:
         logging.getLogger("attn_registry").removeHandler(quiet)
-    return 0 if outcome.ok else NEGATIVE_VERDICT
+    return 0 if outcome.ok else UNKNOWN if outcome.unknown else NEGATIVE_VERDICT
 
 
 def _show_warning(message: Warning | str, *where: object) -> None:

@@ -24,6 +24,8 @@ class Outcome(NamedTuple):
     json: object
     show: Callable[[], None]
     ok: bool = True
+    #: Why it is not `ok` is that there is no verdict, rather than a negative one.
+    unknown: bool = False
 
 
 def briefly(rejection: Rejection) -> str:

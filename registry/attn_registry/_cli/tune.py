@@ -1,7 +1,6 @@
 """Measure the candidates for a layer or a model on this machine, and keep the result for the selector."""
 
 import argparse
-import json
 from pathlib import Path
 
 from .._data.errors import AttentionError
@@ -11,7 +10,7 @@ from .._machine.detect import detect_platforms
 from .._machine.resolve import device_platform
 from .output import Outcome, printable
 from .progress import shown_progress
-from .workload import add_workload_arguments, names, read_workload
+from .workload import add_backend_options, add_workload_arguments, names, read_workload
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-sizes", type=_batch_sizes, metavar="N,N", help="(default: by form and device)")
     add("--lengths", type=_lengths, metavar="N,N", help="keys, with as many queries (one in decode); or QUERIES:KEYS")
     add("--backend", type=names, action="extend", metavar="NAMES", help="(default: all that could be chosen unasked)")
-    add("--backend-options", type=json.loads, metavar="JSON", help='as in \'{"NAME": {"OPTION": 1}}\'')
+    add_backend_options(add)
     add("--rounds", type=int, default=9, metavar="N", help="turns for each candidate (default: 9)")
     add(
         "--timeout", type=float, default=600, metavar="SECONDS", help="for one candidate's start or turn (default: 600)"

@@ -1,12 +1,12 @@
 """Check each backend's claims against a float64 reference, on this machine."""
 
 import argparse
-import json
 from typing import TYPE_CHECKING
 
 from .._select.scope import registry_in_force
 from .output import Outcome, print_table, printable
 from .progress import shown_progress
+from .workload import add_backend_options
 
 if TYPE_CHECKING:
     from ..testing import Report
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--deep", action="store_true", help="also long sequences, more sizes, and options in every dtype")
     add("--timeout", type=float, default=300, metavar="SECONDS", help="the limit for each case (default: 300)")
-    add("--backend-options", type=json.loads, metavar="JSON", help='as in \'{"NAME": {"OPTION": 1}}\'')
+    add_backend_options(add)
 
 
 def run(arguments: argparse.Namespace) -> Outcome:

@@ -40,6 +40,10 @@ def architecture_names(platform: Platform) -> list[str]:
     return [f"sm{platform.sm}", *(name for name, members in _NVIDIA.items() if platform.sm in members)]
 
 
+def is_known_sm(sm: int) -> bool:
+    return sm in (50, 52, 53, 60, 61, 62) or any(sm in members for members in _NVIDIA.values())
+
+
 def kind_of(name: str) -> str | None:
     """The kind of platform that has this architecture, or None for an unknown name."""
     if name in _NVIDIA or re.fullmatch(r"sm\d+", name):

@@ -15,7 +15,7 @@ SOURCES = ("named", "detected", "snapshot")
 
 # The most shared memory that one block can opt into, in KiB. NVML does not report it.
 _SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227}
-_SHARED_KIB |= {100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
+_SHARED_KIB |= {100: 227, 101: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from .._data.errors import AttentionError
 from .._data.platform import Platform
 from .._data.text import did_you_mean, fold, listed, shown
 from .detect import detect_platforms
-from .named import NAMED_PLATFORMS
+from .named import NAMED_PLATFORMS, named_platform
 from .snapshot import load_snapshot
 
 if TYPE_CHECKING:
@@ -21,13 +21,16 @@ if TYPE_CHECKING:
 
 PlatformLike: TypeAlias = "Platform | str | torch.device | os.PathLike[str] | Sequence[PlatformLike] | None"
 
+_FIRST_NAMES = {"cpu", "t4", "a100", "a10", "l4", "l40s", "rtx4090", "h100", "h200", "b200", "b300", "rtx5090", "gb10"}
+_FIRST_NAMES |= {"mi300x", "mi355x", "mps"}
+
 
 def load_platform(platform: PlatformLike = None) -> Platform:
     """Get one platform.
 
     Args:
-        platform: A name such as "h100", a device such as "cuda:1", a snapshot's path, or a `Platform`. By default,
-            this machine.
+        platform: A name such as "h100", "sm90" or "NVIDIA A100-SXM4-40GB", a device such as "cuda:1", a snapshot's
+            path, or a `Platform`. By default, this machine.
 
     Returns:
         The platform. A whole machine stands for its accelerator, or else for its CPU.
@@ -50,8 +53,8 @@ def resolve_platforms(platform: PlatformLike) -> tuple[Platform, ...]:
         return _distinct(detect_platforms())
     if isinstance(platform, Platform):
         return (platform,)
-    if isinstance(platform, str) and (name := re.sub(r"[ _]", "", fold(platform))) in NAMED_PLATFORMS:
-        return (NAMED_PLATFORMS[name],)
+    if isinstance(platform, str) and (named := named_platform(platform)) and not _is_snapshot(platform):
+        return (named,)
     if isinstance(platform, str) and re.fullmatch(r"cuda(:\d+)?", fold(platform)):
         return (device_platform(fold(platform)),)
     if isinstance(platform, getattr(sys.modules.get("torch"), "device", ())):
@@ -70,6 +73,11 @@ def device_platform(device: str) -> Platform:
     return _pick(detect_platforms(), "cuda:0" if device == "cuda" else device.replace("mps:0", "mps"), "here")
 
 
+def _is_snapshot(name: str) -> bool:
+    """A snapshot keeps its meaning when its file's name becomes a platform's."""
+    return re.sub(r"[ _]", "", fold(name)) not in _FIRST_NAMES and os.path.isfile(name)
+
+
 def _from_snapshot(text: str) -> tuple[Platform, ...]:
     path, device = os.path.expanduser(text), None
     if not os.path.exists(path) and (match := re.fullmatch(r"(.+?):(?:cuda:)?(\d+|cpu|mps)", path)):
@@ -77,7 +85,8 @@ def _from_snapshot(text: str) -> tuple[Platform, ...]:
     if not os.path.exists(path):
         raise AttentionError(
             f"Unknown platform '{text}': no platform has that name, and no snapshot file has that path. "
-            f"The names are: {', '.join(NAMED_PLATFORMS)}.{did_you_mean(text, NAMED_PLATFORMS)}"
+            f"The names are: {', '.join(NAMED_PLATFORMS)}. For any other card, give its architecture, as in sm90 or "
+            f"gfx1151.{did_you_mean(text, NAMED_PLATFORMS)}"
         )
     devices = load_snapshot(Path(path))
     chosen = _distinct(devices) if device is None else (_pick(devices, device, f"in {path}"),)

@@ -1,1 +1,1 @@
-"""The attention layers of a model, from its config.json alone."""
+"""The attention layers of a model, from its config alone."""
