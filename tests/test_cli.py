@@ -46,6 +46,24 @@ def test_explain_has_a_flag_for_each_field_and_gives_selects_answer(cli):
     assert found.keys() >= {*"platform component spec backend variant pin source reason notes rejected".split()}  # noqa: SIM905
 
 
+def test_explain_takes_several_forms_and_gives_the_cache_to_the_paged_ones(cli):
+    found = cli("explain", "--platform", "h100", "--form", "varlen,decode", "--page-size", "16", "--json")
+    assert [(each["spec"]["form"], each["spec"]["page_size"]) for each in found] == [("varlen", None), ("decode", 16)]
+    assert "has none" in cli("explain", "--form", "dense,varlen", "--page-size", "16", status=2)
+
+
+def test_explain_hands_options_to_the_backend(cli):
+    def check(options):
+        if options["tile"] > 64:
+            raise ValueError("tile must be at most 64")
+
+    with ar.use(registry=registry(backend("tiled", options={"tile": 16}, check_options=check))):
+        flags = ("explain", "--platform", "cpu", "--backend", "tiled", "--backend-options")
+        assert "tiled" in cli(*flags, '{"tiled": {"tile": 32}}')
+        assert "at most 64" in cli(*flags, '{"tiled": {"tile": 128}}', status=2)
+        assert "is not JSON" in cli(*flags, "{tiled: 1}", status=2)
+
+
 def test_one_platform_without_a_backend_is_a_negative_verdict(cli):
     found = cli("explain", "--platform", "t4, H100", "--backend", "fa3", "--json", status=1)
     assert [(each["platform"], each["backend"], each["pin"]) for each in found] == [

@@ -1,16 +1,21 @@
 import http.server
 import json
 import threading
+from pathlib import Path
 
 import pytest
 from huggingface_hub import close_session, constants
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 import attn_registry as ar
 from attn_registry._cli.main import main
 from attn_registry._models import source
 
+MODELS = Path(__file__).with_name("models")
+FLUX = {"_class_name": "FluxTransformer2DModel", "num_attention_heads": 24, "attention_head_dim": 128}
+ON_THE_HUB = {
+    "/org/flux/resolve/main/model_index.json": {"_class_name": "FluxPipeline", "transformer": ["diffusers", "Flux"]},
+    "/org/flux/resolve/main/transformer/config.json": FLUX | {"num_layers": 19, "num_single_layers": 38},
+}
 LLAMA = {"model_type": "llama", "num_attention_heads": 64, "num_key_value_heads": 8, "hidden_size": 8192}
 # As published: a nested config has only what differs from its class's defaults.
 GEMMA_3 = {
@@ -41,12 +46,11 @@ def hub(monkeypatch, tmp_path):
                 stop.wait()
                 return
             known = self.headers["Authorization"] == "Bearer secret"
-            self.send_response(
-                401 if not known else 200 if self.path == "/blob" else 307 if "llama" in self.path else 404
-            )
+            there = self.path == "/blob" or self.path in ON_THE_HUB
+            self.send_response(401 if not known else 200 if there else 307 if "llama" in self.path else 404)
             self.send_header("Location", "/blob")
             self.end_headers()
-            self.wfile.write(json.dumps(LLAMA).encode())
+            self.wfile.write(json.dumps(ON_THE_HUB.get(self.path, LLAMA)).encode())
 
         def log_message(self, *_):
             pass
@@ -72,8 +76,10 @@ def explain(capsys, *flags, status=0):
     return json.loads(capsys.readouterr().out)
 
 
-def check(model, *flags, platform="h100", **options):
-    return ar.check_deployment(["--model-path", model, *flags], platform, env={}, **options)
+def model(capsys, name, *flags, status=0):
+    assert main(["model", str(MODELS / name), "--json", *flags]) == status
+    out, err = capsys.readouterr()
+    return err if status == 2 else json.loads(out)
 
 
 def test_a_vision_language_model_has_three_kinds_of_layer(saved, capsys):
@@ -84,45 +90,138 @@ def test_a_vision_language_model_has_three_kinds_of_layer(saved, capsys):
         ("text", 5, "decode", 4, 2, 256, None, True),
         ("vision", 12, "dense", 16, 16, 72, None, False),
     ]
-    assert check(saved(GEMMA_3)).resolved["cuda_graph_prefill"] == "disabled"
-    refused = check(saved(GEMMA_3), "--component-attention-backends", "vision=flashinfer")
-    assert "head size 72" in str(refused.errors)
+
+
+def test_a_latent_layer_is_expanded_when_dense_and_absorbed_on_a_cache(capsys):
+    flags = ("--form", "dense,prefill", "decode", "--tp-size", "8", "--page-size", "64")
+    found = explain(capsys, "--model", str(MODELS / "deepseek-r1"), *flags)
+    keys = ("form", "num_heads", "num_kv_heads", "head_size", "head_size_v", "latent", "page_size")
+    assert [tuple(map(each["spec"].get, keys)) for each in found] == [
+        ("dense", 16, 16, 192, 128, None, None),
+        ("prefill", 16, 1, 576, 512, True, 64),
+        ("decode", 16, 1, 576, 512, True, 64),
+    ]
+    assert [ar.Spec(**each["spec"]).softmax_scale for each in found] == pytest.approx([192**-0.5] * 3)
+
+
+def test_spans_reach_only_the_text_and_only_the_forms_that_take_them(saved, capsys):
+    flags = ("--model", saved(GEMMA_3), "--form", "prefill,decode")
+    assert "--needs spans" in str(explain(capsys, *flags)[0]["notes"])
+    found = explain(capsys, *flags, "--needs", "spans")
+    pair = [("prefill", ["spans"]), ("decode", [])]
+    assert [(each["spec"]["form"], each["spec"]["needs"]) for each in found] == [*pair, *pair, ("dense", [])]
+    assert "--needs spans" not in str(found)
+
+
+@pytest.mark.parametrize("name", sorted(each.name for each in MODELS.iterdir()))
+def test_the_command_counts_the_bytes_that_a_cache_takes(name, capsys):
+    found = model(capsys, name)
+    assert found["kv_bytes_per_token"] == sum(each["kv_bytes_per_token"] for each in found["layers"]) > 0
+    for layer in found["layers"]:
+        assert (layer["spec"] is None) == (layer["kind"] == "state")
+        if layer["kv_bytes_per_token"]:
+            layout = ar.cache_layout(ar.Spec(**layer["spec"]), platform="cpu")
+            assert layout.bytes_per_page * layer["count"] == layer["kv_bytes_per_token"] * layout.page_size
 
 
 @pytest.mark.parametrize(
-    ("name", "platform", "backend"),
-    [("Gemma2Config", "b200", "fa"), ("GptOssConfig", "a100", "triton"), ("GptOssConfig", "b200", "trtllm_mha")],
+    ("name", "flags", "size"),
+    [
+        ("llama-3.1-8b", "--tp-size 4", 32 * 2 * 256 * 2),
+        ("llama-3.1-8b", "--tp-size 16 --kv-dtype fp8_e4m3", 32 * 1 * 256),
+        ("deepseek-v3.2", "--tp-size 8", 61 * 576 * 2),
+    ],
 )
-def test_a_soft_cap_or_sinks_move_the_choice(name, platform, backend, saved):
-    import transformers
-
-    model = saved(getattr(transformers, name)().to_json_string())
-    assert check(model, platform=platform).resolved["decode_backend"] == backend
-    assert check(model, "--attention-backend", "trtllm_mha", platform="b200").ok is (name == "GptOssConfig")
+def test_ranks_share_kv_heads_but_not_a_latent_cache(name, flags, size, capsys):
+    assert model(capsys, name, *flags.split())["kv_bytes_per_token"] == size
 
 
-def test_an_encoder_decoder_is_refused_where_the_server_would(saved):
-    from transformers import WhisperConfig
+@pytest.mark.parametrize(
+    ("flags", "page_size", "tokens"),
+    [
+        ("--platform h100 --memory 1GiB", 16, 8192),
+        ("--platform h100 --memory 1gb", 16, 7616),
+        ("--platform b200 --memory 1GB --page-size 32", 32, 7616),
+        ("--platform mi300x --memory 1GB", 128, 7552),
+        ("--platform a100 --memory 50%", 16, 40 * 8192),
+        ("--platform a100 --memory .5 --weights 60G --tp-size 2", 16, 10 * 16384),
+    ],
+)
+def test_the_tokens_that_fit_are_whole_pages(flags, page_size, tokens, capsys):
+    found = model(capsys, "llama-3.1-8b", *flags.split())["capacity"]
+    assert (found["page_size"], found["tokens"]) == (page_size, tokens)
 
-    model = saved(WhisperConfig().to_json_string())
-    assert check(model).ok
-    assert "encoder-decoder" in str(check(model, "--attention-backend", "triton").errors)
+
+def test_windows_and_chunks_let_more_requests_fit(capsys):
+    flags = ("--platform", "h100", "--memory", "64GiB", "--context", "32768", "--page-size", "16")
+    # A window of 1,024 can lie on 65 pages. A chunk begins with a page.
+    assert model(capsys, "gemma-3-4b", *flags)["capacity"]["requests"] == 2**36 // (4096 * (5 * 32768 + 29 * 65 * 16))
+    assert model(capsys, "llama-4-scout", *flags)["capacity"]["requests"] == 2**36 // (4096 * (12 * 32768 + 36 * 8192))
 
 
-def test_heads_must_divide_among_the_ranks(saved):
-    assert check(saved(LLAMA), "--tp", "16").ok
-    assert "64 query heads over 8 KV heads are not divisible among 6" in str(check(saved(LLAMA), "--tp", "6").errors)
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--platform h100 --memory 40", "such as 40GiB or 40GB, or a share"),
+        ("--platform h100 --memory 120%", "or a share"),
+        ("--platform h100 --memory 100GiB", "h100 has 79.6 GiB"),
+        ("--platform sm90 --memory 90%", "memory of sm90 is not known"),
+        ("--platform t4 --memory 90% --weights 16GB", "Raise --tp-size"),
+        ("--context 4096", "need a budget"),
+        ("--tp-size 6", "32 query heads over 8 KV heads are not divisible among 6"),
+    ],
+)
+def test_wrong_use_of_the_command(flags, words, capsys):
+    assert words in model(capsys, "llama-3.1-8b", *flags.split(), status=2)
 
 
-def test_an_unknown_model_type_is_read_with_a_warning(saved):
-    assert [each.code for each in check(saved(LLAMA | {"model_type": "new"})).warnings] == ["unknown_model"]
+def test_what_we_do_not_model_has_no_size_and_no_backend(saved, capsys):
+    path = saved(LLAMA | {"compress_ratios": [0, 4, 128]})
+    found = model(capsys, path, "--platform", "h100", "--memory", "1GiB", status=3)
+    assert (found["kv_bytes_per_token"], found["capacity"]) == (None, None)
+    last = explain(capsys, "--model", path, status=1)[-1]
+    assert (last["backend"], "compressed keys" in last["reason"]) == (None, True)
 
 
-def test_a_malformed_config_is_an_error(saved):
-    assert "line 2" in str(check(saved('{\n"a": }')).errors)
-    assert "num_attention_heads must be a whole number" in str(
-        check(saved(LLAMA | {"num_attention_heads": "x"})).errors
-    )
+def test_a_file_that_is_not_json_is_wrong_use(saved, capsys):
+    assert "line 2" in model(capsys, saved('{\n"a": }'), status=2)
+
+
+def test_a_pipeline_is_read_from_its_components_folders(tmp_path, capsys):
+    parts = {
+        "text_encoder": {
+            "model_type": "umt5",
+            "architectures": ["UMT5EncoderModel"],
+            "num_heads": 64,
+            "num_layers": 24,
+        },
+        "transformer": {"_class_name": "WanTransformer3DModel", "attention_head_dim": 128},
+        "vae": {"_class_name": "AutoencoderKLWan", "base_dim": 96, "dim_mult": [1, 2, 4, 4]},
+    }
+    parts["transformer"] |= {"num_attention_heads": 12, "num_layers": 30}
+    index = {"_class_name": "WanPipeline", "transformer_2": [None, None], "scheduler": ["diffusers", "Scheduler"]}
+    index |= {name: ["library", "Class"] for name in [*parts, "image_encoder"]}
+    (tmp_path / "model_index.json").write_text(json.dumps(index))
+    for name, config in parts.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps(config))
+    found = model(capsys, tmp_path)
+    assert [
+        (*map(each.get, ("component", "kind", "count")), each["spec"]["head_size"]) for each in found["layers"]
+    ] == [
+        ("transformer", "full", 30, 128),
+        ("transformer", "cross", 30, 128),
+        ("text_encoder", "full", 24, 64),
+        ("vae", "full", 2, 384),
+    ]
+    assert "the image_encoder part was left out" in found["notes"][0]
+    (tmp_path / "transformer/config.json").unlink()
+    assert model(capsys, tmp_path, status=3)["unmodelled"] == ["a transformer whose config is not there"]
+
+
+def test_a_pipeline_on_the_hub(hub, capsys):
+    (found,) = explain(capsys, "--model", "org/flux")
+    assert (found["component"], found["layers"], found["spec"]["num_heads"]) == ("transformer", 57, 24)
 
 
 def test_a_hub_name_is_fetched_unless_it_is_in_the_cache(hub, tmp_path, capsys):
@@ -138,7 +237,7 @@ def test_a_hub_name_is_fetched_unless_it_is_in_the_cache(hub, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("model", "variables", "words"),
+    ("name", "variables", "words"),
     [
         ("org/absent", {}, "404"),
         ("org/llama", {"HF_TOKEN": "wrong"}, "needs HF_TOKEN"),
@@ -147,27 +246,12 @@ def test_a_hub_name_is_fetched_unless_it_is_in_the_cache(hub, tmp_path, capsys):
         ("/no/such/folder", {}, "no file"),
     ],
 )
-def test_without_a_config_the_assumed_shape_is_named(hub, model, variables, words, monkeypatch, capsys):
-    monkeypatch.setattr(source, "TIME_LIMIT_SECONDS", 0.2 if "slow" in model else 30)
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
+def test_without_a_config_the_assumed_shape_is_named(hub, name, variables, words, monkeypatch, capsys):
+    monkeypatch.setattr(source, "TIME_LIMIT_SECONDS", 0.2 if "slow" in name else 30)
+    for variable, value in variables.items():
+        monkeypatch.setenv(variable, value)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", "HF_HUB_OFFLINE" in variables)
-    (warning,) = check(model).warnings
-    assert words in warning.message
-    assert "32 query heads" in warning.message
-    assert not check(model, strict=True).ok
-    assert "32 query heads" in str(explain(capsys, "--model", model)[0]["notes"])
-
-
-KEYS = [*LLAMA, "head_dim", "sliding_window", "layer_types", "num_hidden_layers", "query_pre_attn_scalar", "dtype"]
-KEYS += ["attn_logit_softcapping", "is_encoder_decoder", "use_sliding_window", "max_window_layers", "text_config"]
-VALUES = st.sampled_from(
-    [None, True, 0, -1, 3, 10**30, 1e308, float("nan"), "x", "modernbert", "t5", [], [{}], {}, LLAMA]
-)
-
-
-@pytest.mark.slow
-@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=4))
-def test_no_config_gives_a_traceback(saved, changes):
-    json.dumps(check(saved(LLAMA | changes)).to_dict())
+    notes = str(explain(capsys, "--model", name)[0]["notes"])
+    assert words in notes
+    assert "32 query heads" in notes
+    assert main(["model", name]) == 2

@@ -31,7 +31,7 @@ SPELLINGS = {
     # Qwen2-VL's vision tower has both embed_dim and hidden_size, and attends in the first.
     "hidden_size": ("embed_dim", "hidden_size", "n_embd", "n_embed", "d_model", "dim", "vt_hidden_size", "width"),
     "head_dim": ("head_dim", "attention_head_dim", "d_kv", "kv_channels", "hidden_size_per_head", "dim_head"),
-    "sliding_window": ("sliding_window", "sliding_window_size", "attention_window_size"),
+    "sliding_window": ("interleaved_sliding_window", "sliding_window", "sliding_window_size", "attention_window_size"),
     "layer_types": ("layer_types", "layers_block_type", "attention_layers"),
     "index_topk": ("index_topk", "indexer_budget"),
     "rope_parameters": ("rope_parameters", "rope_scaling"),

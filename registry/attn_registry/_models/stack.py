@@ -43,6 +43,8 @@ def layer_kinds(config: Config) -> list[str]:
         kinds[-1] = FULL
     if config.get("index_topk") and (SPARSE not in kinds or config.is_a("always_sparse")):
         kinds = [SPARSE if each == FULL else each for each in kinds]
+    if config.get("use_dsa") is False:
+        kinds = [FULL if each == SPARSE else each for each in kinds]
     crossing = config.items("cross_attention_layers")
     return [CROSS if at in crossing else each for at, each in enumerate(kinds)]
 

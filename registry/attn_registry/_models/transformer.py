@@ -24,7 +24,6 @@ _UNMODELLED = {
         "blocksparse_vert_stride",
     ),
     "layers that run several times": ("n_recurrent_loops", "loop_num_passes", "total_ut_steps", "num_layers_per_stack"),
-    "dual chunk attention": ("dual_chunk_attention_config",),
 }
 _STATE_KEYS = (
     *("state_size", "ssm_state_size", "ssm_cfg", "mamba_d_state", "linear_key_head_dim", "conv_L_cache"),
@@ -51,7 +50,10 @@ def read_part(config: Config, component: str | None, served: bool, causal: bool)
         part = Model(_encoder_and_decoder(config))
     else:
         part = _read_stack(config, component, served, causal and _is_causal(config, family))
-    return part if family else dataclasses.replace(part, caveats=(_guess(config),))
+    caveats = [] if family else [_guess(config)]
+    if config.get("dual_chunk_attention_config"):
+        caveats.append("its dual chunk attention, which only some servers apply, was read as plain attention")
+    return dataclasses.replace(part, caveats=tuple(caveats))
 
 
 def _guess(config: Config) -> str:
@@ -236,7 +238,8 @@ def _scale(config: Config, size: int) -> float | None:
         return 1 / math.sqrt(abs(scalar or 1))
     if config.get("kv_lora_rank") and (stretch := _yarn_stretch(config)) != 1:
         return stretch**2 / math.sqrt(size)
-    return config.real("attention_multiplier") or config.real("softmax_scale")
+    stated = config.real("attention_multiplier") or config.real("softmax_scale")
+    return None if stated is None or math.isclose(stated, size**-0.5) else stated
 
 
 def _yarn_stretch(config: Config) -> float:
