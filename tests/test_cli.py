@@ -53,11 +53,12 @@ def test_explain_takes_several_forms_and_gives_the_cache_to_the_paged_ones(cli):
 
 
 def test_explain_hands_options_to_the_backend(cli):
-    def check(options):
-        if options["tile"] > 64:
-            raise ValueError("tile must be at most 64")
+    def tile(value):
+        if value > 64:
+            raise ValueError("it must be at most 64")
+        return value
 
-    with ar.use(registry=registry(backend("tiled", options={"tile": 16}, check_options=check))):
+    with ar.use(registry=registry(backend("tiled", options=[ar.Option("tile", tile)]))):
         flags = ("explain", "--platform", "cpu", "--backend", "tiled", "--backend-options")
         assert "tiled" in cli(*flags, '{"tiled": {"tile": 32}}')
         assert "at most 64" in cli(*flags, '{"tiled": {"tile": 128}}', status=2)

@@ -183,6 +183,13 @@ def test_what_we_do_not_model_has_no_size_and_no_backend(saved, capsys):
     assert (last["backend"], "compressed keys" in last["reason"]) == (None, True)
 
 
+def test_the_docs_show_real_output(capsys):
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    command, shown = page.split("```text\n$ attn-registry model ")[1].split("```")[0].split("\n", 1)
+    assert main(["model", str(MODELS / "gemma-3-4b"), *command.split()[1:]]) == 0
+    assert capsys.readouterr().out.replace("─", "").split() == shown.replace("─", "").split()
+
+
 def test_a_file_that_is_not_json_is_wrong_use(saved, capsys):
     assert "line 2" in model(capsys, saved('{\n"a": }'), status=2)
 

@@ -76,16 +76,26 @@ class Config:
         return self.type in families()["traits"][trait].split()
 
     def number(self, key: str, default: int | None = None, least: int = 1) -> int:
-        value = whole(f"The model config's {key}", default if self.get(key) is None else self.get(key), least)
-        if value > _LARGEST:
-            raise AttentionError(f"The model config's {key} is {shown(value)}, and the limit is {_LARGEST:,}.")
-        return value
+        return whole(f"The model config's {key}", default if self.get(key) is None else self._small(key), least)
 
     def real(self, key: str) -> float | None:
-        return None if self.get(key) is None else finite(f"The model config's {key}", self.get(key))
+        return None if self.get(key) is None else finite(f"The model config's {key}", self._small(key))
+
+    def _small(self, key: str) -> object:
+        if isinstance(value := self.get(key), int) and abs(value) > _LARGEST:
+            raise AttentionError(f"The model config's {key} is past the limit of {_LARGEST:,}.")
+        return value
 
     def depth(self, key: str = "num_hidden_layers", default: int | None = None, least: int = 1) -> int:
         return within_limit(self.number(key, default, least))
+
+    def head_size(self, widths: int = 1) -> int:
+        """As stated, or else each head's share of this many hidden sizes."""
+        if self.get("head_dim"):
+            return self.number("head_dim")
+        if self.get("hidden_size") is None:
+            raise AttentionError("The model config names neither a head size nor a hidden size.")
+        return widths * self.number("hidden_size") // self.number("num_attention_heads")
 
     def items(self, key: str) -> list[Any]:
         if not isinstance(value := self.get(key) or [], list | tuple):

@@ -60,7 +60,7 @@ def _layer(heads: int, size: int, count: int, role: str = "self", kv_heads: int 
 def _transformer(config: Config, family: str | None) -> list[Layer]:
     """A joint block attends to image and text at once. A cross block has a second attention, to the text."""
     heads = config.number("num_attention_heads")
-    size = config.number("head_dim", None if config.get("head_dim") else config.number("hidden_size") // heads)
+    size = config.head_size()
     keys = families()["diffusers_blocks"].get(config.type, ["num_hidden_layers", "num_single_layers"])
     count = sum(
         len(config.items(key)) if isinstance(config.get(key), list | tuple) else config.depth(key, 0, 0) for key in keys

@@ -41,7 +41,7 @@ class Layer:
     @property
     def kind(self) -> str:
         """The first that holds, from the most particular."""
-        kinds = {"cross": self.role == "cross", "sparse": self.top_k, "latent": self.latent}
+        kinds: dict[str, object] = {"cross": self.role == "cross", "sparse": self.top_k, "latent": self.latent}
         kinds |= {"chunk": self.spec.chunk, "window": self.spec.window}
         return next((kind for kind, holds in kinds.items() if holds), "full")
 

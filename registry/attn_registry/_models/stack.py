@@ -22,7 +22,7 @@ _NAMES = {
     "chunked_attention": CHUNK,
 }
 # Ours in families.toml, Nemotron-H's (M, *, E, -) and EXAONE's (L, G).
-_LETTERS = {"F": FULL, "W": WINDOW, "I": SPARSE, "M": STATE, "H": HYBRID, "h": HYBRID_WINDOW, "?": UNLISTED}
+_LETTERS = {"F": FULL, "W": WINDOW, "M": STATE, "H": HYBRID, "h": HYBRID_WINDOW, "?": UNLISTED}
 _LETTERS |= {"*": FULL, "E": NONE, "-": NONE, "L": WINDOW, "G": FULL}
 
 

@@ -163,7 +163,8 @@ def _layer(config: Config, kind: str, causal: bool) -> Layer:
     if config.get("kv_lora_rank"):
         latent = Latent(config.number("kv_lora_rank"), config.number("qk_rope_head_dim", least=0))
         size = config.number("qk_nope_head_dim", least=0) + latent.rope
-        config = config.changed({"head_dim": size, "num_key_value_heads": None})
+        size_v = config.get("v_head_dim") or config.number("hidden_size") // config.number("num_attention_heads")
+        config = config.changed({"head_dim": size, "v_head_dim": size_v, "num_key_value_heads": None})
     return Layer(
         _spec(config, kind, causal and kind != stack.CROSS),
         count=1,
@@ -175,9 +176,7 @@ def _layer(config: Config, kind: str, causal: bool) -> Layer:
 
 def _spec(config: Config, kind: str, causal: bool) -> Spec:
     heads = config.number("num_attention_heads")
-    if config.get("head_dim") is None and config.get("hidden_size") is None:
-        raise AttentionError("The model config names neither a head size nor a hidden size.")
-    size = config.number("head_dim", None if config.get("head_dim") else config.number("hidden_size") // heads)
+    size = config.head_size(widths=2 if config.is_a("double_width") else 1)
     chunked = kind == stack.CHUNK and config.get("attention_chunk_size")
     return Spec(
         num_heads=heads,
@@ -231,7 +230,7 @@ def _scale(config: Config, size: int) -> float | None:
         return 1.0
     if config.is_a("scaled_by_size"):
         return 1 / size
-    if (scalar := size / 2 if config.is_a("scaled_by_half") else config.real("query_pre_attn_scalar")) not in (
+    if (scalar := size / 2 if config.is_a("double_width") else config.real("query_pre_attn_scalar")) not in (
         None,
         size,
     ):
