@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from typing import Any
 
-from .._data.errors import AttentionError
 from .._data.spec import Spec
 from .._data.text import listed, shown
 from . import stack
