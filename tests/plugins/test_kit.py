@@ -1,14 +1,19 @@
 """The conformance kit finds planted faults, and passes only what really ran."""
 
+import dataclasses
 import json
 import threading
 
 import pytest
+import torch
 
 import attn_registry as ar
 from attn_registry._cli.main import main
-from attn_registry.testing import assert_conforms, sample_call, verify
-from faulty import FAULTS, WINDOWS, after, hangs_with_the_causal_rule, planted
+from attn_registry._isolation.worker import packed
+from attn_registry.testing import assert_conforms, check_call, sample_call, verify
+from attn_registry.testing._case import Case
+from attn_registry.testing._checker import _Child
+from faulty import FAULTS, WINDOWS, after, changed, hangs_with_the_causal_rule, planted
 from imaginary import backend, registry, small
 
 pytestmark = pytest.mark.slow
@@ -47,6 +52,45 @@ def test_a_planted_fault_is_found_and_its_code_fails_when_pasted(fault):
     if failure.kind != "crash":
         with ar.use(registry=registry(faulty)), pytest.raises((AssertionError, RuntimeError)):
             exec(failure.code, {})
+
+
+ZEROS = after(lambda call, out, lse: (out * 0, lse))
+LOST_SPLIT = changed(k=lambda call: call.k[:, 4096:], v=lambda call: call.v[:, 4096:])
+
+
+@pytest.mark.parametrize(
+    ("faulty", "needs", "words"),
+    [
+        (planted(around=ZEROS), (), "the output is all but zero"),
+        (planted(around=ZEROS, approximate=True), (), "the output is all but zero"),
+        (planted(around=LOST_SPLIT), (), "of its length"),
+        (planted(["grad"], around=changed(k=lambda call: call.k.detach())), "grad", "gradient of k is all but zero"),
+    ],
+)
+def test_a_fault_shows_where_the_right_values_are_smaller_than_the_tolerance(faulty, needs, words):
+    spec = ar.Spec(num_heads=1, head_size=16, dtype="bfloat16", needs=needs)
+    check_call(ar.Attention(spec, "torch_sdpa", "cpu"), [1], [65536])
+    with pytest.raises(AssertionError, match=words):
+        check_call(ar.Attention(spec, "planted", "cpu", registry=registry(faulty)), [1], [65536])
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_a_host_sync_is_found():
+    reads = planted(["cuda_graph"], around=after(lambda call, out, lse: (out + 0 * out.sum().item(), lse)))
+    (report,) = verify(dataclasses.replace(reads, hardware=["cuda"])).backends
+    assert {each.kind for each in report.failures} == {"sync"}
+
+
+def test_only_an_error_that_spoils_the_device_costs_the_process(monkeypatch):
+    def refuses(*arguments, **options):
+        raise RuntimeError("Triton Error [CUDA]: an illegal memory access was encountered")
+
+    child = _Child(packed("planted", (planted(around=refuses), {})), "planted", "cpu")
+    case = Case(ar.Spec(num_heads=1, head_size=16, dtype="bfloat16"), (1,), (1,))
+    assert (child(case).kind, child(case).fatal) == ("error", False)
+    monkeypatch.setattr(torch, "rand", refuses)
+    assert child(case).fatal
 
 
 def test_a_hang_is_a_finding_and_the_other_cases_still_run():

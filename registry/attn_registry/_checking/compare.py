@@ -17,6 +17,9 @@ from .samples import Sample
 TOLERANCES = {"float64": 1e-9, "float32": 3e-5, "float16": 4e-3, "bfloat16": 3e-2}
 # A kernel that takes its query in fp8 multiplies the weights in fp8 too.
 _FP8_TOLERANCE = 0.1
+# Over n keys an output shrinks as 1 / sqrt(n), soon to below the tolerance. So each row is also held to its own length,
+# within this many tolerances. Short rows are left out, because they can vanish by chance.
+_ROW_TOLERANCES, _SHORTEST_ROW = 4, 8
 
 
 class MismatchError(AssertionError):
@@ -36,7 +39,7 @@ def check_against_reference(assessment: Assessment, sample: Sample, run: Callabl
         if not torch.equal(_bits(tensor), before[name]):
             raise MismatchError(f"the call changed its input {name}")
 
-    compare("the output", result[0], expected[0], sample.q, sample.q.dtype, tolerance)
+    compare_output("the output", result[0], expected[0], sample.q, assessment)
     count = 2 if "lse" in spec.needs else 1
     if count == 2:
         coarser = tolerance and max(tolerance, TOLERANCES["float32"])
@@ -90,6 +93,32 @@ def compare(
         raise MismatchError(
             f"{what} is wrong in {int(wrong.sum())} of {wrong.numel()} places. At {list(at)} it is "
             f"{values[at]:.5g}, and should be {expected[at]:.5g} (tolerance {tolerance})"
+        )
+    size, wanted = (each[expected.isfinite()].square().mean().sqrt() for each in (values, expected))
+    # Below this, the right value may be all cancellation.
+    if wanted > 1e-6 and size < wanted / 10:
+        raise MismatchError(f"{what} is all but zero: its root mean square is {size:.3g}, and should be {wanted:.3g}")
+
+
+def compare_output(what: str, found: object, expected: Tensor, q: Tensor, assessment: Assessment) -> None:
+    tolerance = tolerance_of(assessment)
+    compare(what, found, expected, q, q.dtype, tolerance)
+    if isinstance(found, Tensor) and tolerance and not assessment.candidate.backend.approximate:
+        compare_rows(what, found.detach().cpu().double(), expected.detach().cpu().double(), tolerance)
+
+
+def compare_rows(what: str, found: Tensor, expected: Tensor, tolerance: float) -> None:
+    """Both are finite, and on one device."""
+    if expected.shape[-1] < _SHORTEST_ROW:
+        return
+    # The floor is for rows that a sink leaves almost nothing of.
+    lengths = expected.norm(dim=-1).clamp(min=1e-3 * expected.shape[-1] ** 0.5)
+    errors, limit = (found - expected).norm(dim=-1) / lengths, _ROW_TOLERANCES * tolerance
+    if (wrong := ~(errors <= limit)).any():
+        at = [int(index) for index in torch.unravel_index(errors.argmax(), errors.shape)]
+        raise MismatchError(
+            f"{what} is wrong in {int(wrong.sum())} of {wrong.numel()} rows. "
+            f"Row {at} is off by {errors.max():.3g} of its length (limit {limit:.3g})"
         )
 
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._data.errors import AttentionError
-from . import check, explain, listing, model, snapshot, tune, verify
+from . import check, explain, listing, model, report, snapshot, tune, verify
 from .output import Outcome, printable
 
 NEGATIVE_VERDICT, WRONG_USE, UNKNOWN = 1, 2, 3
@@ -24,6 +24,7 @@ COMMANDS = {
     "snapshot": snapshot,
     "verify": verify,
     "tune": tune,
+    "report": report,
 }
 
 

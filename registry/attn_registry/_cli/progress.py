@@ -13,7 +13,7 @@ def shown_progress(unit: str) -> Iterator[Callable[[str, int, int], None]]:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    console, last = Console(stderr=True), 0.0
+    console, last, latest = Console(stderr=True), 0.0, ""
     bar = Progress(*Progress.get_default_columns()[:2], MofNCompleteColumn(), console=console, transient=True)
     task = bar.add_task("starting", total=None)
 
@@ -21,10 +21,10 @@ def shown_progress(unit: str) -> Iterator[Callable[[str, int, int], None]]:
         bar.update(task, description=name, completed=done, total=total)
 
     def write(name: str, done: int, total: int) -> None:
-        nonlocal last
-        if done == 0 or time.monotonic() - last > _SECONDS_BETWEEN_LINES:
+        nonlocal last, latest
+        if name != latest or time.monotonic() - last > _SECONDS_BETWEEN_LINES:
             print(f"{name}: {done} of {total} {unit}", file=sys.stderr, flush=True)
-            last = time.monotonic()
+            last, latest = time.monotonic(), name
 
     if not console.is_terminal:
         yield write

@@ -4,7 +4,10 @@ import faulthandler
 import json
 import os
 import pickle
+import signal
 import sys
+import threading
+import time
 import traceback
 from typing import TextIO
 
@@ -14,6 +17,8 @@ from .._data.text import describe_error
 def serve(answers: TextIO) -> None:
     """The first message makes a function, and each later one is an argument for it."""
     faulthandler.enable()
+    if hasattr(os, "killpg"):
+        threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     # Kernels may read standard input too, and must not get the parent's messages.
     jobs = os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -24,6 +29,13 @@ def serve(answers: TextIO) -> None:
         answer = handle(pickle.load(jobs))
         sys.stderr.flush()
         print(json.dumps(answer), file=answers, flush=True)
+
+
+def _end_with(parent: int) -> None:
+    """A parent that is killed cannot stop a hung kernel, which would keep its GPU."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os.killpg(0, signal.SIGKILL)
 
 
 def root_cause(error: BaseException) -> BaseException:

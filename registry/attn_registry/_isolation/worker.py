@@ -35,6 +35,10 @@ class LostError(Exception):
     """Its arguments are "crash" or "timeout", and what happened."""
 
 
+class CancelledError(Exception):
+    """The parent stopped waiting, which says nothing about the job."""
+
+
 def packed(name: str, value: object) -> bytes:
     try:
         return bytes(cloudpickle.dumps(value))
@@ -54,6 +58,7 @@ class Worker:
         self._setup, self._timeout, self._env = packed("The job", start), timeout, dict(env or {})
         self._resources = contextlib.ExitStack()
         self._process: subprocess.Popen[bytes] | None = None
+        self._cancelled = False
 
     @property
     def running(self) -> bool:
@@ -67,18 +72,26 @@ class Worker:
                 self._ask(b"", _START_SECONDS)
                 self._ask(self._setup, _START_SECONDS)
             return self._ask(cloudpickle.dumps(job), self._timeout)
-        except LostError:
+        except (LostError, CancelledError):
             self.close()
             raise
 
+    def cancel(self) -> None:
+        """From any thread. The current question and every later one raise `CancelledError`."""
+        self._cancelled = True
+        self._kill()
+
     def close(self) -> None:
-        if self._process is not None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                # The whole group, because a hung kernel is often a hung compiler.
-                os.killpg(self._process.pid, signal.SIGKILL) if hasattr(os, "killpg") else self._process.kill()
-            self._process = None
+        self._kill()
+        self._process = None
         with contextlib.suppress(BrokenPipeError):
             self._resources.close()
+
+    def _kill(self) -> None:
+        if (process := self._process) is not None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                # The whole group, because a hung kernel is often a hung compiler.
+                os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
 
     def _start(self) -> None:
         self._log = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -100,6 +113,8 @@ class Worker:
 
     def _ask(self, message: bytes, seconds: float) -> Any:
         assert self._process is not None and self._process.stdin is not None  # noqa: PT018
+        if self._cancelled:
+            raise CancelledError
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(message)
             self._process.stdin.flush()
@@ -107,8 +122,11 @@ class Worker:
             line = self._answers.get(timeout=seconds)
         except queue.Empty:
             raise LostError("timeout", f"no answer within {seconds:g} s") from None
-        if line:
+        # A child that is killed may leave half a line.
+        if line.endswith(b"\n"):
             return json.loads(line)
+        if self._cancelled:
+            raise CancelledError
         status = self._process.wait()
         how = f"was killed by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"
         raise LostError("crash", f"the process {how}{self._last_words()}")

@@ -20,7 +20,8 @@ def survey() -> Survey:
     try:
         import pynvml
     except ImportError:
-        return Survey([])
+        # As in a checkout that was never installed. macOS has neither the package nor the cards.
+        return Survey([] if sys.platform == "darwin" else _ask_the_driver() or [])
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:

@@ -14,6 +14,8 @@ from .._data.text import shown
 
 FORMAT = "attn-registry-snapshot"
 VERSION = 1
+#: A report holds a snapshot, and serves as one.
+REPORT_FORMAT = "attn-registry-report"
 
 _REMEDY = "Write it again with 'attn-registry snapshot' on the machine that it describes."
 
@@ -34,6 +36,8 @@ def load_snapshot(path: Path) -> tuple[Platform, ...]:
         raise
     except (RecursionError, ValueError):
         data = None
+    if isinstance(data, dict) and data.get("format") == REPORT_FORMAT:
+        data = data.get("snapshot")
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise AttentionError(f'{path} is not a snapshot: it lacks "format": "{FORMAT}". {_REMEDY}')
     if str(data.get("version")) != str(VERSION):

@@ -10,7 +10,7 @@ import torch
 from .._checking.compare import (
     MismatchError,
     check_against_reference,
-    compare,
+    compare_output,
     expected_result,
     gradients,
     tolerance_of,
@@ -24,6 +24,7 @@ from .._select.assess import Assessment
 from .._select.parsing import examples
 from ..toolkit import Result
 from ._ignored import check_no_option_is_ignored
+from ._syncs import check_no_host_sync
 
 # By how many keys a device plan's bound is loose.
 _SLACK = 3
@@ -117,6 +118,7 @@ def check_call(
             if "deterministic" in spec.needs:
                 _check_repeatable(attn, sample, plan)
             if "cuda_graph" in spec.needs:
+                _check_no_host_sync(attn, sample, step, plan, metadata)
                 _check_replay(attn, sample, step, _shuffled(attn, q_lens, kv_lens), q_lens, kv_lens, metadata)
             if spec.dropout:
                 _check_dropout(attn.train(), sample, plan)
@@ -169,6 +171,16 @@ def _check_repeatable(attn: Attention, sample: Sample, plan: Plan | None) -> Non
             raise MismatchError("the same call gave different bits, though 'deterministic' is declared")
 
 
+def _check_no_host_sync(
+    attn: Attention, sample: Sample, step: Mapping[str, Any], plan: Plan | None, metadata: Mapping[str, Any]
+) -> None:
+    device = sample.q.device
+    check_no_host_sync("the call", lambda: _call(attn, sample, plan), device)
+    # Anything else in a step is on the host, and has to be copied.
+    if step and all(isinstance(each, int) or getattr(each, "device", None) == device for each in step.values()):
+        check_no_host_sync("a device plan", lambda: _call(attn, sample, attn.plan(**step, metadata=metadata)), device)
+
+
 def _check_replay(
     attn: Attention,
     sample: Sample,
@@ -203,11 +215,12 @@ def _check_replay(
         for name, buffer in selected.items():
             buffer.copy_(wanted.options[name])
         if graph is not None:
+            out.fill_(torch.nan)
             graph.replay()
         else:
             out, _ = _call(attn, sample, fixed)
     expected, _ = expected_result(spec, sample)
-    compare("the output after update()", out, expected, sample.q, sample.q.dtype, tolerance_of(_assessment(attn)))
+    compare_output("the output after update()", out, expected, sample.q, _assessment(attn))
 
 
 def _check_dropout(attn: Attention, sample: Sample, plan: Plan | None) -> None:

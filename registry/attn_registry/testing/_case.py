@@ -63,7 +63,7 @@ class Case:
             yield from (replace(self, q_lens=self.q_lens[part], kv_lens=self.kv_lens[part]) for part in parts)
         for name in ("kv_lens",) if spec.form == "decode" else ("q_lens", "kv_lens"):
             lengths = getattr(self, name)
-            for most in sorted({1, 2, max(lengths) // 2, max(lengths) - 1}):
+            for most in sorted({1, 2, *(max(lengths) - max(1, max(lengths) >> bits) for bits in range(1, 10))}):
                 if 0 < most < max(lengths):
                     shorter: dict[str, Any] = {name: tuple(min(length, most) for length in lengths)}
                     yield replace(self, **shorter)

@@ -1,6 +1,7 @@
 """From a declaration to the cases that exercise it: each claim alone over all the edges, and then in pairs.
 
-Many kernels compile for each dtype and head shape, so options are tried on one of each.
+Many kernels compile for each dtype and head shape, so options are tried on one of each. That one is small and in
+float32, which has the tightest tolerance; or it is realistic, because a GPU runs other kernels for what models use.
 """
 
 import itertools
@@ -28,18 +29,27 @@ _PACKED: list[Lengths] = [
 ]
 _DECODE = [(17, 0, 1, 70, 16), (130, 300), (32, 32)]
 _LONG = [(300, 517), (1, 2100), (1025, 1025)]
+# Past 1,024, where kernels change their tiles and split the keys.
+_REALISTIC: dict[str, list[Lengths]] = {
+    "dense": [((1030,), (1030,)), ((1, 1), (4200, 4200))],
+    "varlen": [((1030, 1, 40), (1030, 4200, 1300))],
+    "prefill": [((1030, 1, 40), (1100, 4200, 1300))],
+    "decode": [((1, 1, 1), (4200, 1, 1300))],
+}
 
 
-def cases_for(capability: Capability, device_plans: bool, deep: bool) -> Iterator[list[Case]]:
+def cases_for(capability: Capability, device_plans: bool, deep: bool, realistic: bool = False) -> Iterator[list[Case]]:
     """Each entry lists alternatives, of which the first that the backend takes is run."""
     for form in capability.forms:
-        base, lengths = _base(capability, form), _lengths(form, deep)
+        base, lengths = _base(capability, form, realistic), _lengths(form, deep) + _REALISTIC[form] * realistic
         options, shapes = _options(capability, base, device_plans), list(_shapes(capability, base, deep))
+        shapes += _realistic_shapes(capability) if realistic else ()
         for change in [{}, *itertools.chain(*options), *shapes]:
             yield from ([_case(base, each, change)] for each in lengths if _valid(base, change))
         # The first form of each option stands for it. A deep run pairs everything, at more lengths.
         paired = [*itertools.chain(*options), *shapes] if deep else [changes[0] for changes in options]
-        for pair in itertools.combinations(paired, 2):
+        dtypes = [{"dtype": each} for each in capability.dtypes if realistic and not deep and each != base.dtype]
+        for pair in [*itertools.product(paired, dtypes), *itertools.combinations(paired, 2)]:
             if _compatible(*pair) and _valid(base, *pair):
                 alternatives = [_case(base, each, *pair) for each in lengths]
                 # A dense batch has one shape, so it takes a second case to get rows without keys.
@@ -47,16 +57,18 @@ def cases_for(capability: Capability, device_plans: bool, deep: bool) -> Iterato
                 yield from (alternatives[start::count] for start in range(count))
 
 
-def _base(capability: Capability, form: str) -> Spec:
-    """Four query heads over two, where that is claimed: the fewest that show a wrong grouping."""
-    dtype = next(each for each in ("float32", "float16", "bfloat16", "float64") if each in capability.dtypes)
+def _base(capability: Capability, form: str, realistic: bool) -> Spec:
+    """Two KV heads, where grouping is claimed: the fewest that show a wrong one."""
+    dtypes = ("bfloat16", "float16", "float32") if realistic else ("float32", "float16", "bfloat16")
+    dtype = next(each for each in (*dtypes, "float64") if each in capability.dtypes)
+    heads, size = (8, 128) if realistic else (4, 64)
     paged = form in ("prefill", "decode")
     spec = Spec(
         form=form,
         dtype=dtype,
-        num_heads=4,
-        num_kv_heads=2 if "gqa" in capability.features else 4,
-        head_size=_nearest(capability.head_sizes, 64),
+        num_heads=heads,
+        num_kv_heads=2 if "gqa" in capability.features else heads,
+        head_size=_nearest(capability.head_sizes, size),
         causal=paged and "causal" in capability.features,
         page_size=capability.preferred_page_size or _nearest(capability.page_sizes, 16) if paged else None,
     )
@@ -101,6 +113,19 @@ def _shapes(capability: Capability, base: Spec, deep: bool) -> Iterator[Change]:
             {"page_size": size} for size in _spread(capability.page_sizes, (1, 3, 64, 256), base.page_size, deep)
         )
         yield from ({".cache_order": order} for order in list(capability.cache_orders)[1:])
+
+
+def _realistic_shapes(capability: Capability) -> Iterator[Change]:
+    """Those of GPT-OSS, Gemma, Qwen2.5 and DeepSeek's prefill, and a window of many tiles."""
+    sizes = {size for size in (64, 128, 192, 256) if capability.head_sizes is None or size in capability.head_sizes}
+    causal = {"causal": True} if "causal" in capability.features else {}
+    yield from ({"head_size": size, **causal} for size in (64, 256) if size in sizes)
+    if "gqa" in capability.features:
+        yield {"num_heads": 7, "num_kv_heads": 1}
+    if "head_size_v" in capability.features and {128, 192} <= sizes:
+        yield {"head_size": 192, "head_size_v": 128, **causal}
+    if causal and "window" in capability.features:
+        yield {"window": (511, 0), **causal}
 
 
 def _spread(declared: Collection[int] | None, typical: Sequence[int], usual: int | None, deep: bool) -> list[int]:

@@ -11,7 +11,7 @@ class Failure:
 
     Attributes:
         variant: The variant that has it, if the backend has any.
-        kind: "wrong", "error", "crash" or "timeout".
+        kind: "wrong", "sync", "error", "crash" or "timeout".
         message: What happened.
         code: The smallest call that was found to fail, as a program.
         cases: How many of the failed cases it stands for.

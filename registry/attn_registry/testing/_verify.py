@@ -1,32 +1,16 @@
-"""Which backends to verify, and where."""
+"""The kit's entry points."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from .._data.contract import Backend
 from .._data.errors import AttentionError
-from .._data.findings import Rejection
-from .._data.frozen import freeze
-from .._data.platform import Platform
-from .._data.spec import Spec
-from .._data.text import listed
 from .._data.values import finite
-from .._machine.detect import detect_platforms
-from .._machine.resolve import device_platform
-from .._registry.catalog import Candidate
 from .._registry.registry import Registry
-from .._select.assess import assess, labelled
-from .._select.config import deny_rules
-from .._select.denials import Rules
-from .._select.listing import unusable_because
-from .._select.machine import with_imports_tried
-from .._select.parsing import OptionsLike, examples, parse_options
-from .._select.request import Request, given_options
+from .._select.parsing import OptionsLike
 from .._select.scope import registry_in_force
+from ._placement import placements
 from ._report import BackendReport, Report
 from ._suite import Suite
-
-_ANY_SPEC = Spec(num_heads=1, head_size=64, dtype="float32")
 
 
 def verify(
@@ -62,32 +46,17 @@ def verify(
         registry = Registry(installed=False)
         registry.register(backend)
         backend = backend.name
-    catalog = registry_in_force(registry)._catalog()
-    names = catalog.backends if backend is None else [backend] if isinstance(backend, str) else backend
-    targets = [catalog.target(name) for name in names]
-    given, deny = given_options(catalog, backend_options), deny_rules(catalog)
-    devices = detect_platforms() if device is None else [device_platform(str(device))]
-    platforms = with_imports_tried(catalog, devices, deny)
-
+    names = [backend] if isinstance(backend, str) else backend
+    platforms, placed = placements(registry_in_force(registry)._catalog(), names, device, backend_options)
     reports: dict[str, BackendReport] = {}
-    for candidate in catalog.candidates:
-        if not any(map(candidate.answers_to, targets)):
-            continue
-        platform, reasons = _place(candidate, platforms, deny)
-        report = reports.setdefault(candidate.backend.name, BackendReport(candidate.backend.name, platform.device))
-        report.expected |= backend is not None or not reasons or any(each.code.startswith("broken") for each in reasons)
-        options = _options_for(candidate, given)
-        reasons = reasons or list(_lacking_values(candidate.backend, options))
-        if reasons:
-            report.notes += [str(labelled(candidate.name, each) if candidate.variant else each) for each in reasons]
-            continue
-        if candidate.backend.approximate and candidate.backend.tolerance is None:
-            report.notes.append("is approximate and states no tolerance, so its numbers were only checked to be finite")
-        report.device = platform.device
-        request = Request(options=freeze(parse_options(catalog, {candidate.name: options})), deny=deny)
-        Suite(assess(candidate, _ANY_SPEC, [platform], request), options, report).run(
-            deep, timeout, progress or _silently
-        )
+    for each in placed:
+        name = each.candidate.backend.name
+        report = reports.setdefault(name, BackendReport(name, each.device))
+        report.expected |= each.expected
+        report.notes += each.notes
+        if each.seed is not None:
+            report.device = each.device
+            Suite(each.seed, each.options, report).run(deep, timeout, progress or _silently)
     return Report(platforms[0].name, list(reports.values()))
 
 
@@ -115,24 +84,6 @@ def assert_conforms(
     report = verify(backend, device=device, deep=deep, timeout=timeout, backend_options=backend_options)
     if not report.ok:
         raise AssertionError(str(report))
-
-
-def _place(candidate: Candidate, platforms: Sequence[Platform], deny: Rules) -> tuple[Platform, list[Rejection]]:
-    """The first platform that it can run on; or else the first of all, and why not."""
-    found = [(platform, unusable_because(candidate, platform, deny)) for platform in platforms]
-    return next((pair for pair in found if not pair[1]), found[0])
-
-
-def _options_for(candidate: Candidate, given: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    own = {name: value for part in candidate.parts for name, value in given.get(part.name, {}).items()}
-    return examples(candidate.backend.options) | own
-
-
-def _lacking_values(backend: Backend, options: Mapping[str, Any]) -> Iterable[Rejection]:
-    lacking = [each.name for each in backend.options if each.required and each.name not in options]
-    lacking += [each.name for each in backend.metadata if each.required and each.example is None]
-    if lacking:
-        yield Rejection("option", f"needs a value for {listed(lacking, 'and')}", "Give each Option an example.")
 
 
 def _silently(name: str, done: int, total: int) -> None:

@@ -1,0 +1,1 @@
+"""`attn-registry report`: all that a maintainer needs from one machine, in one file."""
