@@ -27,7 +27,7 @@ def _tried(case: Case) -> list[list[object]]:
     """Each form, short, long and in a graph; each option and shape; those when long, and in each dtype; pairs."""
     spec, long = case.spec, max(case.kv_lens) > _LONG
     shapes = [("head", spec.head_size, spec.head_size_v), ("group", spec.group_size), ("page", spec.page_size)]
-    singles = [*case.traits, *shapes, spec.dtype, spec.cache_dtype]
+    singles: list[object] = [*case.traits, *shapes, spec.dtype, spec.cache_dtype]
     return [
         [long and max(case.q_lens) > _LONG, ("long", long), ("graph", "cuda_graph" in spec.needs)],
         singles,

@@ -18,7 +18,7 @@ from .._data.text import listed
 from .._isolation.child import located, root_cause
 from .._registry.registry import Registry
 from .._run.module import Attention
-from .._select.cache_layout import cache_layout
+from .._select.cache_layout import CacheLayout, cache_layout
 from .._select.parsing import examples
 from .._tuning.clocks import call_seconds
 from ..testing._checker import is_spoilt
@@ -144,22 +144,26 @@ def _backend(name: str, declaration: bytes, inputs: _Inputs) -> Entrant:
             raise
         raise _SkippedError(listed(next(iter(error.verdict.rejected.values()), ()), "and")) from None
     assessment, layout = attn._decision().backends[0], cache_layout(attn) if spec.paged else None
-    pages = layout and batch * math.ceil(length / layout.page_size)
-    lengths = {"q_lens": (inputs.q.shape[1],) * batch, "kv_lens": (length,) * batch}
-    if limits := assessment.exceeded(Extent(**lengths, page_size=layout and layout.page_size, num_pages=pages)):
+    size = layout.page_size if layout else None
+    pages = batch * math.ceil(length / size) if size else None
+    extent = Extent(q_lens=(inputs.q.shape[1],) * batch, kv_lens=(length,) * batch, page_size=size, num_pages=pages)
+    if limits := assessment.exceeded(extent):
         raise _SkippedError(listed(limits, "and"))
-    q, tensors, step = inputs.q, (inputs.k, inputs.v), dict[str, Any]()
-    if layout and pages:
-        if pages > (layout.max_pages or pages):
-            raise _SkippedError(f"its offsets reach only {layout.max_pages:,} pages")
-        table, caches = torch.randperm(pages), layout.allocate(pages, inputs.device)
-        for cache, values in zip(caches, tensors, strict=True):
-            padding = (0, 0, 0, 0, 0, -length % layout.page_size)
-            cache[table] = torch.nn.functional.pad(values, padding).view(cache.shape)
-        q, tensors, step = q[:, 0], caches, {"page_table": table.view(batch, -1), "kv_lens": [length] * batch}
+    tensors, step = _paged(inputs, layout, pages) if layout and pages else ((inputs.q, inputs.k, inputs.v), {})
     metadata = examples(backend.metadata)
     plan = attn.plan(**step, metadata=metadata) if step or metadata else None
-    return Entrant(name, lambda: attn(q, *tensors, plan), tolerance_of(assessment), not backend.approximate)
+    return Entrant(name, lambda: attn(*tensors, plan), tolerance_of(assessment), not backend.approximate)
+
+
+def _paged(inputs: _Inputs, layout: CacheLayout, pages: int) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
+    """The queries, the keys and values in shuffled pages, and the keywords of the plan."""
+    if pages > (layout.max_pages or pages):
+        raise _SkippedError(f"its offsets reach only {layout.max_pages:,} pages")
+    _, batch, length = inputs.problem
+    table, caches = torch.randperm(pages), layout.allocate(pages, inputs.device)
+    for cache, values in zip(caches, (inputs.k, inputs.v), strict=True):
+        cache[table] = torch.nn.functional.pad(values, (0, 0, 0, 0, 0, -length % layout.page_size)).view(cache.shape)
+    return (inputs.q[:, 0], *caches), {"page_table": table.view(batch, -1), "kv_lens": [length] * batch}
 
 
 def _peak_gigabytes(device: torch.device) -> float:
