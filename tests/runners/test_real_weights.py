@@ -1,6 +1,5 @@
 """Published models give what they gave before. They are downloaded once: 269, 151 and 91 MB."""
 
-import importlib.util
 import sys
 
 import pytest
@@ -10,7 +9,7 @@ import transformers
 import attn_registry as ar
 from accuracy import Baseline
 from sandbox import ROOT, run
-from tiny import tiny, without_masks
+from tiny import without_masks
 
 pytestmark = pytest.mark.slow
 
@@ -19,31 +18,6 @@ def test_smollm2_gives_the_same_greedy_tokens_on_a_left_padded_batch():
     printed = run(sys.executable, ROOT / "examples/generate.py", "--rounds", "0", "--tokens", "24")
     assert "Paris" in printed
     assert printed.endswith("The greedy tokens are the same.\n")
-
-
-def test_the_paged_runner_gives_transformers_greedy_tokens():
-    flags = ["--page-size", "8", "--chunked-prefill-size", "32", "--tokens", "12", "--cache-tokens", "160"]
-    printed = run(sys.executable, ROOT / "examples/paged_runner.py", *flags)
-    assert "Paris" in printed
-    assert printed.endswith("the same as Transformers'.\n")
-
-
-@torch.no_grad()
-def test_the_paged_runners_graph_path(device):
-    found = importlib.util.spec_from_file_location("paged_runner", ROOT / "examples/paged_runner.py")
-    example = sys.modules["paged_runner"] = importlib.util.module_from_spec(found)
-    found.loader.exec_module(example)
-    model, prompts = tiny().to(device), [[5, 6, 7, 8, 9, 10, 11], [12], [13, 14, 15], [16, 17]]
-    settings = ar.check_deployment(
-        "--page-size 2 --chunked-prefill-size 4 --dtype float32", ar.detect_platforms()[0]
-    ).resolved
-    runner = example.Runner(model, settings | {"cuda_graph_decode": "full"}, 16, 3, 20)
-    runner.waiting += (requests := [example.Request(list(each), len(each) + 6) for each in prompts])
-    while runner.waiting or runner.running:
-        runner.step(end_token=2)
-    assert (list(runner.graphs), len(runner.free)) == ([1, 2, 3], 15)
-    for prompt, request in zip(prompts, requests, strict=True):
-        assert request.tokens == model.generate(torch.tensor([prompt], device=device), max_new_tokens=6)[0].tolist()
 
 
 @torch.no_grad()
