@@ -2,11 +2,13 @@
 
 from functools import cache
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import attn_registry as ar
 from attn_registry import parallel, reference
+from attn_registry.parallel import _ring
 from problems import TOLERANCE, Draw, assert_matches
 
 
@@ -31,7 +33,10 @@ def grid():
 def each_seed(check, seeds, *arguments):
     for seed in seeds:
         try:
-            check(seed, *arguments)
+            with pytest.MonkeyPatch.context() as patch:
+                # So that the ring's backward pass goes round in parts at these lengths.
+                patch.setattr(_ring, "_LEAST_TOKENS_ON_CPU", 3 if seed % 3 == 0 else 512)
+                check(seed, *arguments)
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise

@@ -77,6 +77,40 @@ def test_the_bound_form_agrees_once(ranks):
     assert ranks.run(run) == [[4, 9]] * ranks.size
 
 
+def test_numbers_go_by_the_cpu_in_a_group_for_gpus_alone(ranks):
+    def run():
+        group = dist.new_group(backend="cuda:gloo")
+        with pytest.raises(RuntimeError, match="cpu"):
+            dist.all_reduce(torch.zeros(1), group=group)
+        return [Axis.of(group).gather_numbers([turn, dist.get_rank()]) for turn in range(2)]
+
+    assert ranks.run(run) == [[[[turn, rank] for rank in range(ranks.size)] for turn in range(2)]] * ranks.size
+
+
+class OnDevice(torch.Tensor):
+    """It, and all that is computed from it, refuses what would make the host wait for a GPU."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        name = function.__name__
+        assert name not in {"tolist", "item", "numpy", "cpu", "__bool__", "__int__", "__float__", "nonzero"}, name
+        assert not (name == "__getitem__" and isinstance(args[1], tuple) and list in map(type, args[1])), "a list"
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "zigzag"])
+def test_a_bound_call_reads_nothing_back(ranks, layout):
+    def run():
+        spec = small(num_heads=4, num_kv_heads=1, causal=True, needs=["mask", "sinks", "grad"])
+        layer = parallel.Attention(spec, layout=layout, device="cpu")
+        q, k, sinks = (x(*shape).as_subclass(OnDevice).requires_grad_() for shape in ((), (1, 6, 1, 8), (4,)))
+        out = layer(q, k, k, mask=(x(1, 6) > -1).as_subclass(OnDevice), sinks=sinks)
+        out.sum().backward()
+        return type(out).__name__
+
+    assert ranks.run(run) == ["OnDevice"] * ranks.size
+
+
 def strict_on_a_rank_that_cannot():
     with ar.use("best", registry=registry(like_sdpa("best", 90, hardware=["mps" if last() else "cpu"]))):
         parallel.ring_attention(x(), x(), x())

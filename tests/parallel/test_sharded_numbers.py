@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import attn_registry as ar
-from attn_registry import parallel
+from attn_registry import parallel, reference
 from attn_registry.parallel import _mesh, _ring
 from attn_registry.parallel._blocks import block_spec, block_specs, blocks_between
 from attn_registry.parallel._layout import runs_by_rank
@@ -36,6 +36,19 @@ def test_ulysses_within_a_ring(ranks, layout):
 @pytest.mark.parametrize("comm", ["ag_rs", "a2a"])
 def test_decode(ranks, comm):
     assert ranks.run(each_seed, check_decode, range(100 * ranks.size, 100 * ranks.size + 60), comm) == [60] * ranks.size
+
+
+def test_decode_on_a_latent_fp8_cache_with_a_scale_that_is_a_tensor(ranks):
+    def run():
+        torch.manual_seed(0)
+        rank, size, options = dist.get_rank(), dist.get_world_size(), {"scale": 0.3, "k_scale": torch.tensor(0.5)}
+        q, cache = torch.randn(1, 2 * size, 12), torch.randn(1, 3 * size, 1, 12).to(torch.float8_e4m3fn)
+        expected, _ = reference.paged_attention(q, cache, cache[..., :8], [[0]], [3 * size], latent=True, **options)
+        own, heads = cache[:, rank::size], slice(2 * rank, 2 * rank + 2)
+        out = parallel.decode_attention(q[:, heads], own, own[..., :8], [[0]], [3], **options)
+        return torch.allclose(out.double(), expected[:, heads], atol=1e-5)
+
+    assert all(ranks.run(run))
 
 
 def test_autocast_and_dropout(ranks):

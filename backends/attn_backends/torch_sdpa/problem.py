@@ -74,7 +74,8 @@ def tiles(inputs: Inputs, rules: Rules, rows: int, max_scores: int | None) -> It
         left, right = pattern.left, pattern.right
         keys = kv_len if left is None or right is None else min(kv_len, rows + left + right)
         rows = min(rows, q_len, max(16, max_scores // (group * keys)))
-        fit = max(1, max_scores // (group * rows * keys))
+        # The backward pass holds about four such matrices at once.
+        fit = max(1, max_scores // (group * rows * keys * (4 if inputs.needs_grad else 1)))
         batch_step, head_step = max(1, fit // kv_heads), min(fit, kv_heads)
 
     for b in range(0, batch, batch_step):

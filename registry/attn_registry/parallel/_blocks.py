@@ -17,19 +17,23 @@ class Block(NamedTuple):
 
 def blocks_between(q_runs: Sequence[range], k_runs: Sequence[range], shift: int, reach: Window) -> list[Block]:
     """Runs are global positions. `shift` is Lk - Lq of the whole problem."""
-    q_len, kv_len = sum(map(len, q_runs)), sum(map(len, k_runs))
-    if reach == (None, None):
-        return [Block(slice(q_len), slice(kv_len), reach)] if q_len and kv_len else []
+    if reach == (None, None) and k_runs:
+        return [Block(slice(at, at + len(queries)), slice(None), reach) for at, queries in with_offsets(q_runs)]
     return [
         block
-        for q_at, queries in _with_offsets(q_runs)
-        for k_at, keys in _with_offsets(k_runs)
+        for q_at, queries in with_offsets(q_runs)
+        for k_at, keys in with_offsets(k_runs)
         if (block := _block(q_at, range(queries.start + shift, queries.stop + shift), k_at, keys, reach))
     ]
 
 
-def _with_offsets(runs: Sequence[range]) -> Iterator[tuple[int, range]]:
+def with_offsets(runs: Sequence[range]) -> Iterator[tuple[int, range]]:
     return zip(itertools.accumulate(map(len, runs), initial=0), runs, strict=False)
+
+
+def cut_run(run: range, parts: int) -> list[range]:
+    """Of about equal lengths. Some are empty if the run is short."""
+    return [run[len(run) * at // parts : len(run) * (at + 1) // parts] for at in range(parts)]
 
 
 def _block(q_at: int, queries: range, k_at: int, keys: range, reach: Window) -> Block | None:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._batch.integers import Ints, Table
+from .._batch.integers import Ints, Table, sent_to
 from .._batch.sequences import read_on_host
 from .._data.errors import AttentionError
 from .._data.spec import Spec
@@ -150,7 +150,7 @@ class _Decode:
             )
         out, lse = merge_attention([out for out, _ in parts], [lse for _, lse in parts if lse is not None])
         if slopes is not None:
-            lse = lse - torch.tensor(behind, device=lse.device)[:, None] * slopes
+            lse = lse - sent_to(lse.device, torch.tensor(behind, device="cpu"))[:, None] * slopes
         return out.to(torch.promote_types(out.dtype, torch.float32)), lse
 
     def _window_shares(self) -> list[int | None]:

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._batch.integers import sent_to
 from .._data.errors import AttentionError
 from .._data.text import one_of
 from .._run.binding.shapes import require_tensor
@@ -82,7 +83,7 @@ def unshard(
 
 def shard_on(mesh: Mesh, tensor: Tensor, dim: int, layout: str) -> Tensor:
     lengths = [even_split(n, mesh.ulysses.size) for n in even_split(_length(tensor, dim), mesh.ring.size)]
-    return tensor.index_select(dim, _positions(mesh, lengths, layout).to(tensor.device))
+    return tensor.index_select(dim, sent_to(tensor.device, _positions(mesh, lengths, layout)))
 
 
 def unshard_on(mesh: Mesh, tensor: Tensor, dim: int, layout: str) -> Tensor:
@@ -90,7 +91,7 @@ def unshard_on(mesh: Mesh, tensor: Tensor, dim: int, layout: str) -> Tensor:
     lengths = [[own for (own,) in row] for row in mesh.gather_numbers([_length(tensor, dim)])]
     shape = list(tensor.shape)
     shape[dim] = sum(map(sum, lengths))
-    spread = tensor.new_zeros(shape).index_copy(dim, _positions(mesh, lengths, layout).to(tensor.device), tensor)
+    spread = tensor.new_zeros(shape).index_copy(dim, sent_to(tensor.device, _positions(mesh, lengths, layout)), tensor)
     return mesh.summed(spread)[0]
 
 

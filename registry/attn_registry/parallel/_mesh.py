@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,8 @@ from .._data.errors import AttentionError
 from .._data.text import describe_error, shown
 
 Linear: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+_gloo_groups: WeakKeyDictionary[dist.ProcessGroup, Any] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -28,6 +31,19 @@ def communicating() -> Iterator[None]:
             f"Communication with another rank failed ({describe_error(error)}). It has probably died, or did not "
             "make this call; its own log should say why."
         ) from error
+
+
+def _cpu_group(group: dist.ProcessGroup) -> Any:
+    """The group itself; or, for one of GPUs alone, a gloo group of the same ranks and timeout."""
+    devices = [each.partition(":")[0] for each in dist.get_backend_config(group).split(",")]
+    if "cpu" in devices:
+        return group
+    if group not in _gloo_groups:
+        # new_group would need the ranks outside this group too.
+        store = torch._C._distributed_c10d.PrefixStore("attn_registry", group.get_group_store())
+        timeout = group._get_backend(torch.device(devices[0])).options._timeout
+        _gloo_groups[group] = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+    return _gloo_groups[group]
 
 
 @dataclass(frozen=True)
@@ -66,10 +82,17 @@ class Axis:
         return parts
 
     def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
-        # Reading them back makes the host wait for a GPU, so they go by the CPU where the group can.
-        nccl_only = self.size > 1 and str(dist.get_backend(self.group)) in ("nccl", "cuda:nccl")
-        values = torch.tensor(numbers, dtype=torch.int64, device="cuda" if nccl_only else "cpu")
-        return self.gather(values).tolist()
+        """By the CPU, since reading them back from a GPU would make the host wait for it."""
+        if self.group is None or self.size == 1:
+            return [list(numbers)]
+        own, gathered = (
+            torch.tensor(numbers, device="cpu"),
+            torch.empty(self.size, len(numbers), dtype=torch.int64, device="cpu"),
+        )
+        with communicating():
+            _cpu_group(self.group).allgather([list(gathered)], [own]).wait()
+        rows: list[list[int]] = gathered.tolist()
+        return rows
 
     def gather_objects(self, value: object) -> list[Any]:
         found = [value] * self.size

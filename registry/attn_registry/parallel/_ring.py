@@ -1,10 +1,11 @@
 """Ring attention. At step s a rank computes on the keys of the rank s behind it, while the next keys travel.
 
 Keys go straight from their holder to each rank that can see some of them, and their gradients straight back.
+The backward pass goes round several times, with a part of the keys each, so that what travels stays small.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
@@ -14,13 +15,18 @@ from torch import Tensor
 from .._data.spec import Spec
 from ..toolkit import Call, first_order_only, merge_stacked
 from ._agreement import Agreement
-from ._blocks import Block, block_spec, blocks_between
+from ._blocks import Block, block_spec, blocks_between, cut_run, with_offsets
 from ._mesh import Axis
 
 #: Keys and values, or their gradients.
 Pair: TypeAlias = Sequence[Tensor]
 
 _block_spec = lru_cache(maxsize=1024)(block_spec)
+
+# Five pairs of keys or gradients are in transit at once. In four parts, they take less than a rank's own inputs.
+_MOST_PARTS = 4
+# With fewer tokens in a part, launching its blocks would cost more than computing them.
+_LEAST_TOKENS_ON_CPU, _LEAST_TOKENS_ON_GPU = 512, 4096
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,8 @@ class Ring:
     spec: Spec
     q_runs: Sequence[Sequence[range]]
     k_runs: Sequence[Sequence[range]]
+    #: Lk - Lq of the whole problem.
+    shift: int
     #: Each rank's key-padding mask, as (batch, 1, 1, keys).
     masks: Sequence[Tensor] | None
 
@@ -39,9 +47,27 @@ class Ring:
         return out, lse
 
     def blocks(self, asker: int, holder: int) -> list[Block]:
-        shift = sum(len(run) for runs in self.k_runs for run in runs)
-        shift -= sum(len(run) for runs in self.q_runs for run in runs)
-        return blocks_between(self.q_runs[asker], self.k_runs[holder], shift, self.spec.reach)
+        return blocks_between(self.q_runs[asker], self.k_runs[holder], self.shift, self.spec.reach)
+
+    def in_parts(self, on_cpu: bool) -> Iterator[tuple["Ring", list[slice]]]:
+        """A ring for each part of the keys, and which of this rank's own those are.
+
+        A part has a share of every run, so that the ranks' work stays as balanced as it was.
+        """
+        longest = max(sum(map(len, runs)) for runs in (*self.q_runs, *self.k_runs))
+        parts = min(_MOST_PARTS, max(1, longest // (_LEAST_TOKENS_ON_CPU if on_cpu else _LEAST_TOKENS_ON_GPU)))
+        q_runs = [
+            [each for run in runs for each in cut_run(run, -(-parts // len(runs))) if each] for runs in self.q_runs
+        ]
+        for part in range(parts):
+            shares = [
+                [(at - run.start, own) for at, run in with_offsets(runs) if (own := cut_run(run, parts)[part])]
+                for runs in self.k_runs
+            ]
+            places = [[slice(at + own.start, at + own.stop) for at, own in held] for held in shares]
+            masks = self.masks and [_taken(mask, own, 3) for mask, own in zip(self.masks, places, strict=True)]
+            k_runs = [[own for _, own in held] for held in shares]
+            yield replace(self, q_runs=q_runs, k_runs=k_runs, masks=masks), places[self.axis.rank]
 
     def partners(self, step: int) -> tuple[int | None, int | None]:
         """Whose keys this rank needs at a step, and who needs its own. None where nothing can be seen."""
@@ -73,6 +99,12 @@ def _transfers(pair: Pair, peer: int | None) -> list[tuple[Tensor, int]]:
     return [] if peer is None else [(tensor, peer) for tensor in pair]
 
 
+def _taken(tensor: Tensor, places: Sequence[slice], axis: int) -> Tensor:
+    return torch.cat(
+        [tensor.narrow(axis, each.start, each.stop - each.start) for each in places or [slice(0, 0)]], axis
+    )
+
+
 def _cut(block: Block, q: Tensor, pair: Pair) -> list[Tensor]:
     return [q[:, block.queries], *(each[:, block.keys] for each in pair)]
 
@@ -97,27 +129,40 @@ class _Ring(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
-        ring, (q, k, v, out, lse) = ctx.ring, ctx.saved_tensors
-        grad_out = grad_out.to(lse.dtype)
-        upstream = (lse, grad_out, grad_lse - (grad_out * out).sum(-1))
-        grad_q, *grad_own = (lse.new_zeros(each.shape) for each in (q, k, v))
-        returning: list[Callable[[], None]] = []
-        for step, pair in ring.visits([k.contiguous(), v.contiguous()]):
-            holder = (ring.axis.rank - step) % ring.axis.size
-            grad_pair = [lse.new_zeros(each.shape) for each in pair] if step else grad_own
-            for block in ring.blocks(ring.axis.rank, holder):
-                rows = (each[:, block.queries] for each in upstream)
-                found = _block_gradients(ring, block, holder, _cut(block, q, pair), *rows)
-                for total, part in zip(_cut(block, grad_q, grad_pair), found, strict=True):
-                    total.add_(part)
-            # The last step's gradients have travelled while this one computed.
-            while returning:
-                returning.pop()()
-            if step:
-                returning.append(_send_back(ring.axis, grad_pair, grad_own, *ring.partners(step)))
+        q, k, v, out, lse = ctx.saved_tensors
+        upstream = (lse, grad_out, grad_lse - (grad_out.to(lse.dtype) * out).sum(-1))
+        grad_q, *grad_pair = lse.new_zeros(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+        for ring, places in ctx.ring.in_parts(q.is_cpu):
+            found = _gradients(ring, q, [_taken(each, places, 1) for each in (k, v)], upstream, grad_q)
+            for total, part in zip(grad_pair, found, strict=True):
+                for place, rows in zip(places, part.split([each.stop - each.start for each in places], 1), strict=True):
+                    total[:, place] = rows
+        return None, grad_q, *grad_pair
+
+
+def _gradients(ring: Ring, q: Tensor, own: Pair, upstream: Sequence[Tensor], grad_q: Tensor) -> Pair:
+    """Goes round once. It adds to `grad_q`, and returns the gradients of this rank's keys and values."""
+    grad_own = [grad_q.new_zeros(each.shape) for each in own]
+    returning: list[Callable[[], None]] = []
+    for step, pair in ring.visits(own):
+        holder = (ring.axis.rank - step) % ring.axis.size
+        grad_pair = [grad_q.new_zeros(each.shape) for each in pair] if step else grad_own
+        for block in ring.blocks(ring.axis.rank, holder):
+            rows = (each[:, block.queries] for each in upstream)
+            _add(_cut(block, grad_q, grad_pair), _block_gradients(ring, block, holder, _cut(block, q, pair), *rows))
+        # The last step's gradients have travelled while this one computed.
         while returning:
             returning.pop()()
-        return None, grad_q, *grad_own
+        if step:
+            returning.append(_send_back(ring.axis, grad_pair, grad_own, *ring.partners(step)))
+    while returning:
+        returning.pop()()
+    return grad_own
+
+
+def _add(totals: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
+    for total, part in zip(totals, parts, strict=False):
+        total.add_(part)
 
 
 def _absorb(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
@@ -135,8 +180,9 @@ def _block_gradients(
     leaves = [each.detach().requires_grad_() for each in inputs]
     with torch.enable_grad(), torch.autocast(lse.device.type, enabled=False):
         part, part_lse = ring.run(block, holder, *leaves)
-    weight = (part_lse - lse.masked_fill(lse == -torch.inf, 0)).exp()
-    to_part, to_lse = weight[..., None] * grad_out, weight * ((grad_out * part).sum(-1) + pull)
+    grad_out = grad_out.to(lse.dtype)
+    weight = (part_lse.detach() - lse.masked_fill(lse == -torch.inf, 0)).exp()
+    to_part, to_lse = weight[..., None] * grad_out, weight * ((grad_out * part.detach()).sum(-1) + pull)
     return torch.autograd.grad((part, part_lse), leaves, (to_part.to(part.dtype), to_lse.float()))
 
 
@@ -147,7 +193,6 @@ def _send_back(axis: Axis, grads: Pair, totals: Pair, holder: int | None, asker:
 
     def finish() -> None:
         wait()
-        for total, part in zip(totals, arriving, strict=False):
-            total.add_(part)
+        _add(totals, arriving)
 
     return finish

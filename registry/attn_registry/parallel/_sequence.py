@@ -130,7 +130,8 @@ class ShardedCall:
         else:
             q_runs, k_runs = (self._runs(lengths, column) for column in (0, 1))
             masks = None if mask is None else _gathered(ring, mask, [sum(row) for row in kv_lens])
-            out, lse = Ring(ring, agreement, local, q_runs, k_runs, masks).attend(q, k, v)
+            shift = sum(map(sum, kv_lens)) - sum(map(sum, q_lens))
+            out, lse = Ring(ring, agreement, local, q_runs, k_runs, shift, masks).attend(q, k, v)
             out, lse = (out, lse) if sinks is None else with_sinks(out, lse, sinks)
         results = [out, lse.float()] if call.return_lse and lse is not None else [out]
         if ulysses.size == 1:

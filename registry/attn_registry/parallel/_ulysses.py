@@ -40,7 +40,8 @@ def to_heads(
 ) -> Sequence[Tensor]:
     wanted = [head for own in split.kv_heads for head in own]
     if wanted != list(range(k.shape[_HEADS])):
-        k, v = k[:, :, wanted], v[:, :, wanted]
+        # Indexing by a list would make the host wait while the list goes to a GPU.
+        k, v = (torch.stack([each[:, :, head] for head in wanted], _HEADS) for each in (k, v))
     q_sizes, kv_sizes = [len(own) for own in split.heads], [len(own) for own in split.kv_heads]
     cuts = [(q_sizes, q_lens), (kv_sizes, kv_lens), (kv_sizes, kv_lens)]
     return _trade(axis, _HEADS, _SEQUENCE, cuts, q, k, v)
