@@ -90,6 +90,11 @@ def test_a_mixed_machine_is_numbered_by_the_driver_and_chosen_for_as_a_whole(nvi
     assert sms(nvidia("70,90", CUDA_VISIBLE_DEVICES="1")) == [70]
 
 
+def test_without_the_nvml_package_the_driver_is_asked(nvidia, tmp_path):
+    (tmp_path / "pynvml.py").write_text("raise ImportError")
+    assert sms(nvidia("90")) == [90]
+
+
 def test_mig_slices_and_a_silent_nvml_are_left_to_the_driver(nvidia):
     assert nvidia("90", FAKE_MIG="1")[0]["device_name"] == "Card 90 MIG"
     assert sms(nvidia("90", FAKE_NVML_DOWN="1")) == [90]

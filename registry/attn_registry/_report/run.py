@@ -29,7 +29,8 @@ from .stopwatch import Job
 # The benchmarks need the device to themselves. What they leave of their share goes back to the cases.
 _SHARE_OF_CASES = 0.7
 _SECONDS_BETWEEN_WRITES = 1.0
-_SECONDS_TO_END = 2.0
+# Kept back for Python's own start and end, and for stopping the workers.
+_SPARE_SECONDS, _SPARE_SHARE = 2.0, 0.02
 _ROUNDS = 7
 
 
@@ -49,7 +50,7 @@ class Reporter:
 
     def __init__(self, settings: Settings, started: float, progress: Callable[[str, int, int], None]) -> None:
         self._settings, self._started, self._progress = settings, started, progress
-        self._deadline = started + settings.budget - _SECONDS_TO_END
+        self._deadline = started + settings.budget * (1 - _SPARE_SHARE) - _SPARE_SECONDS
         self._file, self._lock = ReportFile(settings.path), threading.Lock()
         begun = settings.path.exists() and settings.path.stat().st_size
         self._record = self._file.read() if settings.resume and begun else Record()
