@@ -183,6 +183,12 @@ def test_what_we_do_not_model_has_no_size_and_no_backend(saved, capsys):
     assert (last["backend"], "compressed keys" in last["reason"]) == (None, True)
 
 
+def test_a_model_without_attention_has_only_a_state(saved, capsys):
+    path = saved({"model_type": "mamba2", "num_hidden_layers": 48, "num_heads": 128})
+    assert [(each["kind"], each["count"]) for each in model(capsys, path)["layers"]] == [("state", 48)]
+    assert "no attention layers" in explain(capsys, "--model", path, status=1)[0]["reason"]
+
+
 def test_the_docs_show_real_output(capsys):
     page = (Path(__file__).parents[2] / "docs/models.md").read_text()
     command, shown = page.split("```text\n$ attn-registry model ")[1].split("```")[0].split("\n", 1)

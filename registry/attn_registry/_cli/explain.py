@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from .._data.errors import AttentionError
 from .._data.findings import Note
 from .._data.platform import Platform
 from .._data.selection import NO_BACKEND, NoBackendError, Selection, Verdict
@@ -54,7 +53,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     ]
     unmodelled = [f"The model has {what}, which attn-registry does not model" for what in workload.model.unmodelled]
     if not (verdicts or unmodelled):
-        raise AttentionError("The model has no attention layers, so there is no backend to choose.")
+        unmodelled.append("The model has no attention layers, so there is no backend to choose")
     content += [_unmodelled(platform, reason) for platform in platforms for reason in unmodelled]
 
     def show() -> None:
@@ -64,7 +63,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
             _print_one(same[0], count) if len(same) == 1 else _print_several(same, count)
         closing = [*(f"{reason}." for reason in unmodelled), *(f"Note: {each}." for each in workload.caveats)]
         if count := workload.model.state_layers:
-            closing.append(f"Its {count} layers with a recurrent state need no attention backend for that.")
+            closing.append(f"Note: the recurrent state of {count} layers is no attention backend's work.")
         if len(platforms) > 1:
             if any(platform.source == "named" for platform in platforms):
                 closing.append("On a named platform, each backend's packages count as installed.")
