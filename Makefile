@@ -11,7 +11,7 @@ CPU_SIMD_FILES := $(wildcard $(addprefix plugins/cpu_simd/,*.toml setup.py csrc/
 CPP_FILES := $(wildcard plugins/cpu_simd/csrc/* plugins/cpu_simd/tests/*.cpp)
 WITH_CPU_SIMD := PYTHONPATH=$(abspath $(CPU_SIMD))
 
-.PHONY: run cpu-simd check test test-cpu-simd test-models test-upstream upstream lint bench docs test-cuda-build
+.PHONY: run cpu-simd check test test-cpu-simd test-models test-upstream upstream lint bench gpu-report docs test-cuda-build
 
 run: cpu-simd
 	$(WITH_CPU_SIMD) $(BIN)/attn-registry list
@@ -52,6 +52,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+
+# With whatever PYTHON has: it needs no network, and builds and installs nothing.
+gpu-report:
+	$(PYTHON) scripts/from_checkout.py report $(ARGS)
 
 bench: $(VENV)/.dev $(CPU_SIMD)/.built
 	$(INSTALL) onnx onnxruntime

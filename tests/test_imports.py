@@ -30,6 +30,7 @@ LAYERS = [
     "parallel",
     "testing",
     "_tuning",
+    "_report",
     "_cli",
 ]
 

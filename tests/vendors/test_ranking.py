@@ -62,7 +62,8 @@ def test_options_move_the_choice(platform, fields, pin):
 @pytest.mark.parametrize("platform", NAMED_PLATFORMS)
 def test_both_phases_agree_on_a_cache_everywhere(platform):
     specs = [ar.Spec(**GQA | {"form": form, "dtype": "float16"}) for form in ("prefill", "decode")]
-    preferred = {"b200": 64, "b300": 64, "mi300x": 128, "mi355x": 128}
+    preferred = dict.fromkeys(("b200", "gb200", "b300", "gb300"), 64)
+    preferred |= dict.fromkeys(("mi250x", "mi300x", "mi325x", "mi350x", "mi355x"), 128)
     assert ar.cache_layout(specs, platform=platform).page_size == preferred.get(platform, 16)
 
 
