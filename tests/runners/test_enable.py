@@ -166,7 +166,8 @@ def test_what_cannot_be_honoured_is_refused():
     for model, message in [
         (bloom, "would never call us"),
         (mamba, "has no layer"),
-        (torch.nn.Linear(1, 1), "not Linear"),
+        (torch.nn.Linear(1, 1), "no attention to route in Linear"),
+        ("a name", "not str"),
     ]:
         with pytest.raises(ar.AttentionError, match=message):
             ar.enable(model)

@@ -60,7 +60,8 @@ class HandWrittenAttention(nn.Module):
         return (x @ x.mT).softmax(-1) @ x
 
 
-@pytest.mark.parametrize("make", [lambda: nn.MultiheadAttention(8, 2), Pooler, HandWrittenAttention])
+@pytest.mark.parametrize("make", [HandWrittenAttention, lambda: torch.jit.script(Pooler())])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("inside", [False, True])
 def test_attention_of_a_models_own_is_reported(make, inside):
     model = tiny()

@@ -11,6 +11,7 @@ import clocked
 from attn_registry._cli.main import main
 from clocked import backend, registry
 from imaginary import small
+from plain import GPT
 
 
 def tune(backends, specs=None, lengths=(16, 256), **options):
@@ -175,3 +176,21 @@ def test_on_a_gpu_with_events(gpu, needs):
     spec = ar.Spec(num_heads=8, head_size=128, dtype="float16", form="decode", needs=needs)
     found = ar.tune(spec, 8, 1024, device=gpu)
     assert set(statuses(found.measurements[0]).values()) == {"ok"}, str(found)
+
+
+@torch.no_grad()
+def test_a_handle_gives_its_layers_and_sizes_and_then_follows_the_results(file):
+    model, tokens = GPT(), torch.zeros(2, 16, dtype=torch.long)
+    handle = ar.enable(model, registry=crossing())
+    with pytest.raises(ar.AttentionError, match=r"with handle\.record\(\)"):
+        ar.tune(handle)
+    with handle.record():
+        model(tokens)
+    assert [each.backend for each in handle.usage] == ["long"]
+
+    (run,) = ar.tune(handle, clock=clocked.clock, rounds=3).measurements
+    assert (run.spec, run.sizes) == (handle.selections[0].spec, ar.Sizes(batch=2, q_len=16, kv_len=16))
+    assert [each.backend for each in handle.selections] == ["short"]
+    with handle.record():
+        model(tokens)
+    assert [(each.backend, each.calls) for each in handle.usage] == [("short", 2)]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import weakref
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from .._batch.sequences import HostSequences
 from .._data.errors import AttentionError
+from .._data.frozen import Memo
 from .._data.selection import Selection
 from .._data.spec import Spec
 from .._machine.resolve import device_platform
@@ -25,7 +28,9 @@ from .._run.calling.attend import attend, attend_uncached
 from .._run.planning.plan import Plan
 from .._select.request import Request
 from .._select.select import cached_decision
+from .._select.stored import source_of
 from ..toolkit import Call
+from .recording import RecordedLayer
 
 _serials = itertools.count()
 _live: weakref.WeakValueDictionary[str, Component] = weakref.WeakValueDictionary()
@@ -42,9 +47,40 @@ class Component(InferredLayers):
         self._metadata_plans: dict[SharedLayer, Plan | None] = {}
         #: Where it last ran, or was bound.
         self._place: tuple[torch.device, torch.dtype] | None = None
-        #: Stands for it in a compiled graph.
-        self.token = str(next(_serials))
+        #: Why some of its layers' calls have gone to torch.
+        self.missed: dict[str, None] = {}
+        #: The twins that take its layers' calls while it records.
+        self.recorded: dict[SharedLayer, RecordedLayer] = {}
+        self.recording, self._serial = False, next(_serials)
+        self._forget_calls()
+
+    def _forget_calls(self) -> None:
+        """For when its calls go to other layers than before."""
+        #: Stands for it in a compiled graph, which is guarded on it.
+        self.token = f"{self._serial}{', recording' * self.recording}"
         _live[self.token] = self
+        self.kernels.clear()
+        self.set_metadata(self.metadata)
+
+    def record(self, on: bool) -> None:
+        for twin in self.recorded.values() if on else ():
+            twin.clear()
+        self.recording = on
+        self._forget_calls()
+
+    def follow_measurements(self, path: Path) -> None:
+        """Chooses again, by that file as it is now."""
+        places = [(layer.spec, *place) for layer in self._used for place in layer.bound if self._is_at(place)]
+        self.request = dataclasses.replace(self.request, measurements=source_of(path))
+        self._layers, self._used, self._choices, self.recorded, self._serial = Memo(), {}, {}, {}, next(_serials)
+        for spec, device, dtype in places:
+            self._used[layer := shared_layer(self.registry, spec, self.request)] = None
+            layer.bind(device, dtype)
+        self._forget_calls()
+
+    def miss(self, layer: str, cause: str) -> None:
+        if cause:
+            _note_miss(self.token, f"{layer}: {cause}")
 
     @staticmethod
     def from_token(token: str) -> Component:
@@ -55,18 +91,22 @@ class Component(InferredLayers):
 
     def layer(self, key: SpecKey) -> SharedLayer:
         self._used[layer := super().layer(key)] = None
-        return layer
+        return self._twin(layer) if self.recording else layer
+
+    def _twin(self, layer: SharedLayer) -> RecordedLayer:
+        return self.recorded.get(layer) or self.recorded.setdefault(layer, RecordedLayer(layer))
 
     def bind(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> None:
         layer = shared_layer(self.registry, _without_usual_scale(spec.replace(dtype=dtype)), self.request)
         layer.bind(device, dtype)
         self._used[layer], self._place = None, (device, dtype)
 
-    def require(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> None:
-        """Raises if no backend can serve a spec, which is too rough to be shown as a kind of layer."""
-        platforms = (device_platform(str(device)),)
-        if not isinstance(cached_decision(self.registry._catalog(), spec, platforms, self.request).verdict, Selection):
-            self.bind(spec, device, dtype)
+    def require(self, spec: Spec, device: torch.device, *dtypes: torch.dtype) -> None:
+        """Raises if no backend can serve a spec in any of the dtypes. It is too rough to be shown as a layer."""
+        catalog, platforms = self.registry._catalog(), (device_platform(str(device)),)
+        decisions = (cached_decision(catalog, spec.replace(dtype=each), platforms, self.request) for each in dtypes)
+        if not any(isinstance(each.verdict, Selection) for each in decisions):
+            self.bind(spec, device, dtypes[0])
 
     def choice(self, key: SpecKey, device: torch.device) -> Selection | None:
         """What would be chosen, without binding it or raising."""
@@ -99,13 +139,17 @@ class Component(InferredLayers):
     def set_metadata(self, metadata: Mapping[str, Any]) -> None:
         self.metadata, self._metadata_plans = metadata, {}
         # A compiled graph cannot make plans.
-        for layer in self._used:
+        for layer in self._used if metadata else ():
+            called = self._twin(layer) if self.recording else layer
             for bound in layer.bound.values() if layer.spec.form == "dense" else ():
-                self._metadata_plans[layer] = self._metadata_plan(layer, bound)
+                self._metadata_plans[called] = self._metadata_plan(called, bound)
 
     def bound_layers(self) -> list[BoundLayer]:
         """Those for its present device and dtype."""
-        return [each for layer in self._used for place, each in layer.bound.items() if self._place in (None, place)]
+        return [each for layer in self._used for place, each in layer.bound.items() if self._is_at(place)]
+
+    def _is_at(self, place: tuple[torch.device, torch.dtype]) -> bool:
+        return self._place in (None, place)
 
     def _metadata_of(self, bound: BoundLayer) -> dict[str, Any]:
         """What this layer's backend declares. The rest is for other components."""
@@ -135,6 +179,12 @@ def _without_usual_scale(spec: Spec) -> Spec:
     """Models compute the default scale themselves, which should not make their layers look special."""
     usual = spec.scale is not None and abs(spec.scale * spec.head_size**0.5 - 1) < 1e-12
     return spec.replace(scale=None) if usual else spec
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _note_miss(component: str, message: str) -> None:
+    """The compiler runs this while it traces."""
+    _live[component].missed[message] = None
 
 
 def _constant(value: Any) -> Any:

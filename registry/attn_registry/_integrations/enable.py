@@ -1,9 +1,5 @@
 """One line that sends a model's attention through the registry."""
 
-import dataclasses
-import importlib
-import re
-import sys
 import warnings
 from typing import Any
 
@@ -12,15 +8,13 @@ from torch import nn
 from .._data.errors import AttentionError, AttentionWarning
 from .._data.measurements import SizesLike
 from .._registry.registry import Registry
-from .._select.parsing import ANY, ComponentsLike, OptionsLike, RequestLike
-from .._select.request import Request, capture_request
+from .._select.parsing import ComponentsLike, OptionsLike, RequestLike
 from .._select.scope import current_scope, entered, registry_in_force
 from .._select.settings import Settings
-from .component import Component
 from .handle import Handle
-from .parts import Installation, UnreachableError, own_attention
+from .survey import Survey, is_instance, with_usual_names
 
-_DENOISERS = r"(transformer|unet|prior|decoder|denoiser)(_.*)?"
+_REMEDY = "In code of your own, call attn_registry.scaled_dot_product_attention, or use attn_registry.Attention."
 
 
 def register_transformers() -> None:
@@ -55,7 +49,8 @@ def enable(
     Attention in the model that cannot be routed keeps running as it did, with an `AttentionWarning`.
 
     Args:
-        model: A Transformers model, a Diffusers model or a pipeline, also inside `torch.compile`, DDP or an adapter.
+        model: Any `nn.Module`, or a pipeline. Its Transformers and Diffusers models are routed, and so are its calls of
+            torch's SDPA and its `nn.MultiheadAttention`. A plain module's children are its components.
         backend: The request for the whole model: one name, which is strict, or a chain such as "fa/triton/auto".
         components: Requests for its parts and roles, such as `{"vision": "fa", "decoder.cross": "torch_sdpa"}`.
         backend_options: Options for each backend, as `{"name": {...}}`.
@@ -64,7 +59,7 @@ def enable(
         typical: The usual batch size and lengths, by which stored measurements rank the backends.
 
     Returns:
-        A `Handle`, which shows the selections and what was not reached, and can undo the change.
+        A `Handle`, which shows the selections and what was not reached, records calls, and can undo the change.
 
     Raises:
         NoBackendError: No backend that the request allows can serve a kind of layer that the config shows.
@@ -73,108 +68,32 @@ def enable(
     """
     registry = registry_in_force(registry)
     settings = Settings.parse(registry._catalog(), "enable", backend, components, backend_options, verify, typical)
-    parts = _parts(model)
-    if None in parts and _is("transformers", "PreTrainedModel", parts[None]):
-        settings = _with_usual_names(settings, parts[None])
-
-    patched: list[Component] = []
-    installations, unreached = [], []
-    accounted_for: set[nn.Module] = set()
+    roots = _roots(model)
+    if None in roots:
+        settings = with_usual_names(settings, roots[None])
     # Everything is bound before anything is changed, so that a failure leaves the model as it was.
     with entered(settings=(settings, *current_scope().settings)):
-        for name, part in parts.items():
-            try:
-                installations.append(found := _prepare(registry, name, part, patched))
-                accounted_for |= found.accounted_for
-                unreached += [f"{name}: {each}" if name else each for each in found.unreached]
-            except UnreachableError as cause:
-                if name is None:
-                    raise AttentionError(f"enable cannot take {type(part).__name__}: {cause}. {cause.remedy}") from None
-                if str(cause) != "it has no attention layer":
-                    unreached.append(f"{name}: {cause}")
-                    accounted_for.update(part.modules())
-    for name, root in _roots(model).items():
-        unreached += [f"{name}: {each}" if name else each for each in own_attention(root, accounted_for)]
-    if not installations:
-        raise AttentionError(" ".join([f"enable found no attention to route in {type(model).__name__}.", *unreached]))
+        found = Survey(registry)
+        for name, root in roots.items():
+            found.add(name, root)
+    unreached = found.unreached
+    if not found.installations:
+        nothing = f"enable found no attention to route in {type(model).__name__}."
+        raise AttentionError(found.refusal or " ".join([nothing, *(f"{each}." for each in unreached), _REMEDY]))
     if missed := settings.unreached():
         raise AttentionError(" ".join([*missed, "To choose for the whole model, pass backend=.", *unreached]))
     if unreached:
         warnings.warn(
             f"Some attention keeps running as it did. {'; '.join(unreached)}.", AttentionWarning, stacklevel=2
         )
-    return Handle(patched, installations, unreached)
+    return Handle(list(found.components.values()), found.installations, unreached)
 
 
-def _is(library: str, name: str, model: object) -> bool:
-    return library in sys.modules and isinstance(model, getattr(sys.modules[library], name))
-
-
-def _is_model(model: object) -> bool:
-    return _is("transformers", "PreTrainedModel", model) or _is("diffusers", "ModelMixin", model)
-
-
-def _outermost_model(module: object) -> nn.Module | None:
-    """Looks through what torch.compile, DDP or an adapter library has put around it."""
-    inside = (each for each in module.modules() if _is_model(each)) if isinstance(module, nn.Module) else iter(())
-    first = next(inside, None)
-    return first if first is not None and set(inside) <= set(first.modules()) else None
-
-
-def _roots(model: Any) -> dict[str | None, Any]:
+def _roots(model: Any) -> dict[str | None, nn.Module]:
     """A pipeline's modules by their names, or one module under None."""
-    if _is("diffusers", "DiffusionPipeline", model):
+    if is_instance(model, "diffusers", "DiffusionPipeline"):
         return {name: each for name, each in model.components.items() if isinstance(each, nn.Module)}
-    return {None: model if isinstance(model, nn.Module) else getattr(model, "model", None)}
-
-
-def _parts(model: Any) -> dict[str | None, nn.Module]:
-    """The model in each of `_roots`."""
-    found = {name: _outermost_model(each) for name, each in _roots(model).items()}
-    if None in found and found[None] is None:
-        raise AttentionError(
-            f"enable takes one Transformers model, Diffusers model or pipeline, not {type(model).__name__}. "
-            "In a model of your own, use attn_registry.Attention for each layer."
-        )
-    return {name: part for name, part in found.items() if part is not None}
-
-
-def _with_usual_names(settings: Settings, model: nn.Module) -> Settings:
-    from .transformers import other_names
-
-    usual = other_names(model)
-    keys = ((key.partition("."), request) for key, request in settings.components.items())
-    return dataclasses.replace(
-        settings, components={usual.get(name, name) + dot + role: each for (name, dot, role), each in keys}
-    )
-
-
-def _prepare(registry: Registry, name: str | None, model: nn.Module, components: list[Component]) -> Installation:
-    # Only the library that the model comes from is imported.
-    adapter = importlib.import_module(
-        ".transformers" if _is("transformers", "PreTrainedModel", model) else ".diffusers", __package__
-    )
-    whole = name or current_scope().component or adapter.component_of(model)
-    made: dict[tuple[str | None, str], Component] = {}
-
-    def component_for(part: str | None, role: str) -> Component:
-        if (key := (whole or part, role)) not in made:
-            made[key] = adapter.ModelComponent(
-                registry, _request(registry, *key, auxiliary=bool(name and not re.fullmatch(_DENOISERS, name)))
-            )
-        return made[key]
-
-    installation: Installation = adapter.prepare(model, component_for)
-    components += made.values()
-    return installation
-
-
-def _request(registry: Registry, component: str | None, role: str, auxiliary: bool) -> Request:
-    catalog = registry._catalog()
-    request = capture_request(catalog, component=component, role=role, default="auto" if auxiliary else None)
-    demand = request.demand
-    if not auxiliary or demand is None or demand.level != "global":
-        return request
-    # A sparse or quantised kernel that was meant for the denoiser would spoil a text encoder or a VAE.
-    exact = tuple(link for link in demand.chain if link == ANY or not catalog.backends[link.backend].approximate)
-    return dataclasses.replace(request, demand=dataclasses.replace(demand, chain=exact) if exact else None)
+    root = model if isinstance(model, nn.Module) else getattr(model, "model", None)
+    if not isinstance(root, nn.Module):
+        raise AttentionError(f"enable takes an nn.Module or a pipeline, not {type(model).__name__}.")
+    return {None: root}

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from types import CodeType
@@ -33,6 +33,8 @@ class Installation:
     accounted_for: set[nn.Module] = field(default_factory=set)
     #: After the change: each routed layer's component, and why the layer no longer reaches us, or None if it does.
     status: Callable[[], list[tuple[Component, str | None]]] = list
+    #: The component that each module lies in, where the model has several.
+    parts: Mapping[nn.Module, str | None] = field(default_factory=dict)
 
 
 class UnreachableError(Exception):
@@ -45,11 +47,18 @@ class UnreachableError(Exception):
 
 def attends_by_itself(module: nn.Module) -> bool:
     """Whether its code computes attention, by torch's functions or with a softmax of its own."""
+    if isinstance(module, torch.jit.ScriptModule):
+        graph = str(module.graph) if module._c._has_method("forward") else ""
+        return any(each in graph for each in _FUSED)
     names = names_used_by(module)
     if isinstance(module, nn.MultiheadAttention) or not _FUSED.isdisjoint(names):
         return True
     named_so = re.search("Att(entio)?n", type(module).__name__) is not None
-    return ("softmax" in names or "Softmax" in names) and (named_so or not _QUERIES.isdisjoint(names))
+    return has_own_softmax(module) and (named_so or not _QUERIES.isdisjoint(names))
+
+
+def has_own_softmax(module: nn.Module) -> bool:
+    return not {"softmax", "Softmax"}.isdisjoint(names_used_by(module))
 
 
 def own_attention(root: nn.Module, accounted_for: Container[nn.Module]) -> list[str]:
@@ -78,14 +87,14 @@ def _names_in(kind: type) -> frozenset[str]:
         for each in vars(base).values()
         if inspect.isfunction(each)
     )
-    return frozenset(name for method in methods for name in _names(method.__code__))
+    return frozenset(name for method in methods for name in names_in_code(method.__code__))
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def names_in_code(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _names(inner)
+            yield from names_in_code(inner)
         elif isinstance(inner, tuple):
             yield from (f"{each}=" for each in inner if isinstance(each, str))
         elif isinstance(inner, str) and inner.isidentifier():

@@ -12,6 +12,7 @@ from .._data.spec import Spec
 from .._models.layers import Layer, read_model
 from .component import Component
 from .parts import ComponentFor, Installation, UnreachableError, names_used_by, place_of
+from .transformers_batching import install_batching, refuse_while_batching
 from .transformers_call import register
 from .transformers_configs import ConfigCopies
 from .transformers_hooks import ForwardCheck, why_switched_off
@@ -27,6 +28,11 @@ class ModelComponent(Component):
 
 def component_of(model: nn.Module) -> None:
     """Only its parts have names."""
+
+
+def is_own_layer(module: nn.Module) -> bool:
+    """Whether the library decides how it attends."""
+    return "ALL_ATTENTION_FUNCTIONS" in names_used_by(module)
 
 
 def other_names(model: Any) -> dict[str, str]:
@@ -60,6 +66,7 @@ def prepare(model: Any, component_for: ComponentFor) -> Installation:
         found.unreached(),
         found.accounted_for(),
         lambda: [(components[each.module], why_switched_off(each.reader)) for each in callers],
+        {each.module: each.component for each in places},
     )
 
 
@@ -109,10 +116,13 @@ def _switch(
     for module, own in attributes.items():
         vars(module).update(own)
     hooks = ForwardCheck(callers, copies.follow).install(model, callers)
+    remove_batching = install_batching(model)
 
     def restore() -> None:
         if any(vars(module).get(COMPONENT) is not component for module, component in components.items()):
             raise AttentionError("The model was enabled again later. Disable that handle first.")
+        refuse_while_batching(model)
+        remove_batching()
         copies.restore()
         for hook in hooks:
             hook.remove()

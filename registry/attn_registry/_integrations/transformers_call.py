@@ -1,6 +1,7 @@
 """The two functions that Transformers calls, under the name that they are registered by."""
 
 import sys
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -92,6 +93,7 @@ def _attend(
     position_bias: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
+    attn_registry_paged: Callable[..., Tensor] | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes (batch, heads, length, size), and returns (batch, length, heads, size)."""
@@ -104,6 +106,9 @@ def _attend(
     q, k, v, mask = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attention_mask
     call = Call(q, k, v, sinks=sinks if s_aux is None else s_aux, dropout=dropout)
     scoring = {"scale": scaling, "softcap": softcap}
+    if attn_registry_paged is not None:
+        call.mask = position_bias
+        return attn_registry_paged((key, value), component, call, scoring), None
     offsets = None if cu_seq_lens_q is None else _offsets(module, facts, cu_seq_lens_q, cu_seq_lens_k)
 
     structure, certain = (None, True) if mask is None else structure_of(mask)

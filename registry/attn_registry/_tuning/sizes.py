@@ -1,7 +1,7 @@
 """The sizes at which a spec is measured."""
 
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from .._data.errors import AttentionError
 from .._data.measurements import Sizes
@@ -17,10 +17,25 @@ MAX_TOKENS = 1 << 24
 
 
 def sizes_for(
-    spec: Spec, on_cpu: bool, batch_sizes: Sequence[int], lengths: Sequence[int | Sequence[int]]
+    spec: Spec,
+    on_cpu: bool,
+    batch_sizes: Sequence[int],
+    lengths: Sequence[int | Sequence[int]],
+    seen: Sequence[Sizes] = (),
 ) -> list[Sizes]:
-    """Every batch size with every length. The default lengths are a factor of four apart, so none falls between."""
+    """Every batch size with every length. The default lengths are a factor of four apart, so none falls between.
+
+    The sizes that a model was `seen` to run at take the place of the defaults.
+    """
     decode = spec.form == "decode"
+    if seen:
+        pairs: list[tuple[Any, Any]] = [
+            (batch, length)
+            for each in seen
+            for batch in batch_sizes or [each.batch]
+            for length in lengths or [(each.q_len, each.kv_len)]
+        ]
+        return list(dict.fromkeys(_sizes(whole("Each batch size", batch), length, decode) for batch, length in pairs))
     usual_batches = ((1, 8) if on_cpu else (1, 8, 64)) if decode else ((1,) if on_cpu else (1, 8))
     usual_lengths = (128, 512, 2048) if on_cpu else (512, 2048, 8192)
     found = [

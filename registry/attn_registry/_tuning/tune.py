@@ -19,6 +19,7 @@ from .._data.platform import Platform
 from .._data.selection import NoBackendError
 from .._data.spec import Spec, require_spec
 from .._data.values import finite, whole
+from .._integrations.handle import Handle
 from .._isolation.worker import Worker, packed
 from .._machine.detect import detect_platforms
 from .._machine.resolve import device_platform
@@ -36,13 +37,14 @@ from .._select.stored import MeasurementsLike
 from .._select.walk import decide
 from .benchmark import Benchmark, TimedBackend
 from .clocks import Clock
+from .recorded import Recorded
 from .report import Tuning
 from .sizes import BatchSizes, Lengths, sizes_for
 from .timer import Timer
 
 
 def tune(
-    specs: Spec | Iterable[Spec] | str | os.PathLike[str],
+    specs: Spec | Iterable[Spec] | str | os.PathLike[str] | Handle,
     batch_sizes: BatchSizes = None,
     lengths: Lengths = None,
     *,
@@ -60,7 +62,8 @@ def tune(
     """Check and time the candidates for some layers on this machine, and store the results for the selector.
 
     Args:
-        specs: A spec, several, or a model as for `model_specs`.
+        specs: A spec, several, or a model as for `model_specs`. Or the handle of an enabled model, after its `record`:
+            that gives the layers, their sizes, the device and the settings, and the model then follows the results.
         batch_sizes: The numbers of sequences to measure at. The default depends on the form and the device.
         lengths: Each is a number of keys, with as many queries (one in decode), or a pair (queries, keys).
         backend: The candidates; by default, all that could be chosen unasked.
@@ -81,6 +84,11 @@ def tune(
         NoBackendError: No candidate can serve one of the specs.
         AttentionError: An argument is invalid.
     """
+    recorded = Recorded(specs) if isinstance(specs, Handle) else None
+    if recorded:
+        registry, device = registry or recorded.registry, device or recorded.device
+        measurements = recorded.measurements if measurements is None else measurements
+        backend_options = recorded.options if backend_options is None else backend_options
     registry = registry_in_force(registry)
     catalog, rounds = registry._catalog(), whole("rounds", rounds, least=3)
     if finite("timeout", timeout) <= 0:
@@ -92,9 +100,11 @@ def tune(
     (platform,) = with_software(catalog, [here], request.deny)
 
     chain, given = parse_chain(catalog, backend) or (ANY,), given_options(catalog, backend_options)
-    candidates = {spec: _candidates(catalog, spec, platform, request, chain, given) for spec in _specs(specs)}
-    asked = _many(batch_sizes), _many(lengths)
-    benchmarks = [(spec, sizes) for spec in candidates for sizes in sizes_for(spec, platform.kind == "cpu", *asked)]
+    wanted = recorded.sizes if recorded else _specs(specs)
+    candidates = {spec: _candidates(catalog, spec, platform, request, chain, given) for spec in wanted}
+    asked, on_cpu = (_many(batch_sizes), _many(lengths)), platform.kind == "cpu"
+    seen = recorded.sizes if recorded else {}
+    benchmarks = [(spec, sizes) for spec in candidates for sizes in sizes_for(spec, on_cpu, *asked, seen.get(spec, ()))]
 
     runs: list[Measurement] = []
 
@@ -112,6 +122,8 @@ def tune(
             store.add(runs[-1])
     tell("done")
     registry._forget_choices()
+    if isinstance(specs, Handle) and store.path:
+        specs._follow_measurements(store.path)
     return Tuning(platform, tuple(runs), store.path)
 
 
@@ -134,7 +146,7 @@ def _specs(specs: object) -> list[Spec]:
     if isinstance(specs, str | os.PathLike):
         return model_specs(specs)
     if not (found := _many(specs)):
-        raise AttentionError("There is nothing to measure. Pass a Spec, a list of them, or a model's path.")
+        raise AttentionError("There is nothing to measure. Pass a Spec, a list of them, a model's path or a handle.")
     return [require_spec(each) for each in found]
 
 
