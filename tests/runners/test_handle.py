@@ -118,7 +118,7 @@ def test_attention_weights_are_refused_wherever_they_are_asked_for():
 @pytest.mark.parametrize("model_type", ["t5", "deepseek_v32"])
 def test_a_model_that_always_has_a_mask_is_refused_at_once_by_a_backend_without_them(model_type):
     with pytest.raises(ar.NoBackendError, match="mask"):
-        ar.enable(tiny_model(model_type, SIZES[0]), registry=without_masks())
+        ar.enable(tiny_model(model_type, SIZES[0]), registry=without_masks("selected_keys"))
 
 
 def test_a_request_fails_at_once_where_the_config_shows_no_layer(monkeypatch):

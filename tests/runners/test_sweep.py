@@ -31,6 +31,8 @@ RIGHT = {
     "siglip": {"unpadded"},
     "wav2vec2": {"padded right"},
 }
+# By selected keys, and by spans.
+WITHOUT_MASKS = {"deepseek_v32": DECODING, "paligemma": {"image"}}
 
 
 @pytest.mark.parametrize("model_type", RIGHT)
@@ -38,6 +40,7 @@ def test_the_sample_is_right(model_type):
     result = sweep.check(model_type)
     assert (result.verdict, result.detail) == ("right", "")
     assert RIGHT[model_type] <= set(result.passed)
+    assert WITHOUT_MASKS.get(model_type, set()) <= set(result.maskless)
 
 
 def without(name):

@@ -109,10 +109,14 @@ def inputs_for(family, mask):
     return text
 
 
-def without_masks():
+def without_masks(*others):
     """A registry whose one backend is like FlashAttention in this: it takes varlen, and no mask."""
+    return without("mask", *others, name="maskless")
+
+
+def without(*features, name="lesser"):
     (backend,) = attention_backends()
-    capabilities = [dataclasses.replace(each, features=each.features - {"mask"}) for each in backend.capabilities]
+    capabilities = [dataclasses.replace(each, features=each.features - {*features}) for each in backend.capabilities]
     made = ar.Registry(installed=False)
-    made.register(dataclasses.replace(backend, name="maskless", aliases=(), capabilities=capabilities))
+    made.register(dataclasses.replace(backend, name=name, aliases=(), capabilities=capabilities))
     return made

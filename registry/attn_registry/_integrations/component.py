@@ -25,6 +25,7 @@ from .._run.binding.backends import BoundLayer
 from .._run.binding.inferred import InferredLayers, SpecKey
 from .._run.binding.layer import SharedLayer, shared_layer
 from .._run.calling.attend import attend, attend_uncached
+from .._run.calling.autocast import autocast_dtype
 from .._run.planning.plan import Plan
 from .._select.request import Request
 from .._select.select import cached_decision
@@ -103,24 +104,31 @@ class Component(InferredLayers):
 
     def require(self, spec: Spec, device: torch.device, *dtypes: torch.dtype) -> None:
         """Raises if no backend can serve a spec in any of the dtypes. It is too rough to be shown as a layer."""
-        catalog, platforms = self.registry._catalog(), (device_platform(str(device)),)
-        decisions = (cached_decision(catalog, spec.replace(dtype=each), platforms, self.request) for each in dtypes)
-        if not any(isinstance(each.verdict, Selection) for each in decisions):
+        if not any(self.choice_for(spec.replace(dtype=each), device) for each in dtypes):
             self.bind(spec, device, dtypes[0])
 
-    def choice(self, key: SpecKey, device: torch.device) -> Selection | None:
+    def choice_for(self, spec: Spec, device: torch.device) -> Selection | None:
         """What would be chosen, without binding it or raising."""
+        verdict = cached_decision(self.registry._catalog(), spec, (device_platform(str(device)),), self.request).verdict
+        return verdict if isinstance(verdict, Selection) else None
+
+    def choice(self, key: SpecKey, device: torch.device) -> Selection | None:
         if (key, device) not in self._choices:
-            platforms = (device_platform(str(device)),)
-            verdict = cached_decision(self.registry._catalog(), self.spec(key), platforms, self.request).verdict
-            self._choices[key, device] = verdict if isinstance(verdict, Selection) else None
+            self._choices[key, device] = self.choice_for(self.spec(key), device)
         return self._choices[key, device]
+
+    def can(self, call: Call, options: Mapping[str, Any]) -> bool:
+        """Whether some backend that the request accepts can serve this call."""
+        # Under autocast, the rotary embedding may have widened q.
+        key = SpecKey.of(call, options)._replace(dtype=autocast_dtype(call.q) or call.v.dtype)
+        if is_compiling():
+            answer: bool = _can_at_trace_time(self.token, call.q.device, *_constants(key))
+            return answer
+        return self.choice(key, call.q.device) is not None
 
     def attend(self, call: Call, options: Mapping[str, Any], plan: Plan | None = None) -> Tensor:
         if is_compiling():
-            *fields, pairs = SpecKey.of(call, options)
-            constants = tuple((name, _constant(value)) for name, value in pairs)
-            layer = _layer_at_trace_time(self.token, *[_constant(each) for each in fields], constants)
+            layer = _layer_at_trace_time(self.token, *_constants(SpecKey.of(call, options)))
             # The compiler cannot call a method of such a constant, as `attend` would.
             return attend_uncached(layer, call, self._metadata_plans.get(layer) if self.metadata else None)[0][0]
         if plan is None and self.metadata:
@@ -185,6 +193,16 @@ def _without_usual_scale(spec: Spec) -> Spec:
 def _note_miss(component: str, message: str) -> None:
     """The compiler runs this while it traces."""
     _live[component].missed[message] = None
+
+
+def _constants(key: SpecKey) -> list[Any]:
+    *fields, pairs = key
+    return [*[_constant(each) for each in fields], tuple((name, _constant(value)) for name, value in pairs)]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _can_at_trace_time(component: str, device: torch.device, *key: Any) -> bool:
+    return _live[component].choice(SpecKey(*key), device) is not None
 
 
 def _constant(value: Any) -> Any:

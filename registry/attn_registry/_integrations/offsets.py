@@ -11,7 +11,7 @@ from .structure import Structure, documents
 def with_offsets(whole: Structure, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, batch: int) -> Structure | None:
     """The same rules within each document. None where only a mask can say it."""
     compiling, square = torch.compiler.is_compiling(), whole.q_len == whole.kv_len
-    if whole.written is not None or (not square and (compiling or whole.chunk is not None)):
+    if whole.written is not None or whole.blocks is not None or (not square and (compiling or whole.chunk is not None)):
         return None
     rules = (whole.causal, whole.window, whole.q_len, whole.kv_len)
     if compiling:

@@ -1,4 +1,4 @@
-"""A mask that is known by its structure: causality, a window or chunks, padding and packing.
+"""A mask that is known by its structure: causality, a window or chunks, padding, packing and images.
 
 It is worked out once for a forward pass, and all layers share it.
 """
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._data.locks import cached_property
 from .._data.pattern import Window
+from .spans import Spans, spans_of
 
 
 class Part(NamedTuple):
@@ -53,6 +54,9 @@ class Structure:
     chunk_origins: Tensor | None = None
     #: (batch, tokens), with packed sequences: what distances and chunks are measured in.
     positions: Tensor | None = None
+    #: (batch, keys), under the causal rule: tokens that have the same entry, of 0 or more, see each other.
+    blocks: Tensor | None = None
+    window_cuts_blocks: bool = False
     #: The varlen plans made for it so far.
     plans: dict[Any, Any] = field(default_factory=dict)
 
@@ -60,19 +64,21 @@ class Structure:
         """Its fields that may hold values on a device, in their order. Offsets are never among them."""
         assert not isinstance(self.sequences, tuple)
         written = torch.full((), self.written, device="cpu") if isinstance(self.written, int) else self.written
-        return self.keep, self.sequences, written, self.chunk_origins, self.positions
+        return self.keep, self.sequences, written, self.chunk_origins, self.positions, self.blocks
 
     def is_plain(self) -> bool:
         """Whether `causal` says it all."""
-        rules = self.window is None and self.chunk is None
+        rules = self.window is None and self.chunk is None and self.blocks is None
         return rules and self.keep is None and self.sequences is None and self.written is None
 
     def to(self, device: torch.device | str) -> Structure:
-        keep, sequences, written, origins, positions = [
+        keep, sequences, written, origins, positions, blocks = [
             None if each is None else each.to(device) for each in self.tensors()
         ]
         rules = (self.causal, self.window, self.q_len, self.kv_len)
-        return Structure(*rules, keep, sequences, written, self.chunk, origins, positions)
+        return Structure(
+            *rules, keep, sequences, written, self.chunk, origins, positions, blocks, self.window_cuts_blocks
+        )
 
     def without_needless_packing(self) -> Structure:
         """Under a compiler, Transformers takes every batch for a packed one."""
@@ -109,6 +115,12 @@ class Structure:
             seen = seen & (key >= query - left)
         if right is not None:
             seen = seen & (key <= query + right)
+        if self.blocks is not None:
+            own = self.blocks[:, query[0, :, 0], None]
+            together = (own == self.blocks[:, None]) & (own >= 0)
+            seen = seen | (
+                together & (key >= query - left) if self.window_cuts_blocks and left is not None else together
+            )
         if self.chunk is not None:
             seen = seen & (key // self.chunk == query // self.chunk)
         if isinstance(of_query, Tensor) and isinstance(of_key, Tensor):
@@ -133,7 +145,16 @@ class Structure:
         if self._chunk_starts:
             return slice(max(0, min(first, *self._chunk_starts)), self._end)
         left = self.window[0] if self.window and self.sequences is None else None
-        return slice(0 if left is None else max(0, first - left), self._end)
+        starts = [row[0][0] for row in self.spans or () if row]
+        return slice(0 if left is None else max(0, min([first - left, *starts])), self._end)
+
+    @cached_property
+    def spans(self) -> Spans | None:
+        """Those of `blocks` that hold a query. It is empty without any, and None where only a mask can say it."""
+        if self.blocks is None:
+            return ()
+        longest = self.window[0] if self.window and self.window_cuts_blocks else None
+        return spans_of(self.blocks, range(self._end - self.q_len, self._end), None if longest is None else longest + 1)
 
     @cached_property
     def _end(self) -> int:

@@ -20,13 +20,16 @@ from .structure import Structure
 from .structured import attend_structured
 
 _DIFFERENTIABLE = "Tensor q, Tensor k, Tensor v, Tensor? sinks"
-_SAVED = "Tensor? seed, Tensor? mask, Tensor? keep, Tensor? sequences, Tensor? written, Tensor? origins, Tensor? places"
+_SAVED = (
+    "Tensor? seed, Tensor? mask, "
+    "Tensor? keep, Tensor? sequences, Tensor? written, Tensor? origins, Tensor? places, Tensor? blocks"
+)
 _SETTINGS = (
     "bool[] wanted, str component, float dropout, float? scale, float? softcap, "
-    "bool causal, SymInt? left, SymInt? right, SymInt? chunk"
+    "bool causal, SymInt? left, SymInt? right, SymInt? chunk, bool window_cuts_blocks"
 )
 _ARGUMENTS = f"{_DIFFERENTIABLE}, {_SAVED}, {_SETTINGS}"
-_TENSORS = 11
+_TENSORS = 12
 # It reads values on the host, so the compiler leaves it out of its CUDA graphs.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
@@ -50,7 +53,7 @@ def traced_structured(
     out: Tensor = _attend(
         *(q, k, v, call.sinks, seed, mask, *structure.to("cpu").tensors()),
         *(wanted, component.token, call.dropout, scoring["scale"], scoring["softcap"]),
-        *(structure.causal, left, right, structure.chunk),
+        *(structure.causal, left, right, structure.chunk, structure.window_cuts_blocks),
     )
     return out
 
@@ -75,15 +78,19 @@ def _run(arguments: tuple[Any, ...]) -> tuple[Tensor, list[Tensor]]:
     return out, [each for each, want in zip(inputs, wanted, strict=True) if want]
 
 
-def _structure(q: Tensor, k: Tensor, tensors: list[Any], causal: bool, left: Any, right: Any, chunk: Any) -> Structure:
+def _structure(
+    q: Tensor, k: Tensor, tensors: list[Any], causal: bool, left: Any, right: Any, chunk: Any, cut: bool
+) -> Structure:
     """Looked up by value, because a graph reuses its buffers."""
     rules = (causal, None if left is None and right is None else (left, right), q.shape[1], k.shape[1])
     values = (each if each is None else (each.shape, each.dtype, each.numpy().tobytes()) for each in tensors)
-    key = (*rules, chunk, q.device, torch.is_inference_mode_enabled(), *values)
+    key = (*rules, chunk, cut, q.device, torch.is_inference_mode_enabled(), *values)
     with _lock:
         if (found := _structures.get(key)) is None:
-            keep, sequences, written, origins, positions = (each if each is None else each.clone() for each in tensors)
-            found = Structure(*rules, keep, sequences, written, chunk, origins, positions)
+            keep, sequences, written, origins, positions, blocks = (
+                each if each is None else each.clone() for each in tensors
+            )
+            found = Structure(*rules, keep, sequences, written, chunk, origins, positions, blocks, cut)
             found = _structures[key] = found.without_needless_packing().to(q.device)
             if len(_structures) > _KEPT:
                 _structures.popitem(last=False)

@@ -80,21 +80,30 @@ def _bind(model: Any, callers: list[Place], components: dict[nn.Module, Componen
     for layer in layers:
         own = [each for each in callers if (each.component, each.role) == (layer.component, layer.role)]
         if own and (place := place_of(own[0].module, model)):
-            masked = all(_always_has_a_mask(each.module) for each in own)
-            spec = layer.spec.replace(needs=(*layer.spec.needs, "mask")) if masked else layer.spec
-            components[own[0].module].bind(spec, *place)
-            bound.add(components[own[0].module])
+            component = components[own[0].module]
+            component.bind(_as_called(layer.spec, [each.module for each in own], component, *place), *place)
+            bound.add(component)
     for module, component in components.items():
         if component not in bound and (place := place_of(module, model)) and (least := _least_spec(module, place[1])):
-            component.require(least, *place)
+            component.require(_as_called(least, [module], component, *place), *place)
             bound.add(component)
 
 
-def _always_has_a_mask(layer: nn.Module) -> bool:
-    """T5's position bias is one, and so is a sparse layer's selection of keys."""
-    names = names_used_by(layer)
-    biased = "position_bias=" in names and hasattr(layer, "has_relative_attention_bias")
-    return biased or ("build_attention_mask_from_topk" in names and getattr(layer, "indexer", None) is not None)
+def _as_called(
+    spec: Spec, layers: list[nn.Module], component: Component, device: torch.device, dtype: torch.dtype
+) -> Spec:
+    """T5's position bias is a mask. So are a sparse layer's selected keys, for a backend that does not take those."""
+    if all(_selects_keys(each) for each in layers):
+        sparse = spec.replace(dtype=dtype, causal=False, needs=(*spec.needs, "selected_keys"))
+        return sparse if component.choice_for(sparse, device) else spec.replace(needs=(*spec.needs, "mask"))
+    biased = all(
+        "position_bias=" in names_used_by(each) and hasattr(each, "has_relative_attention_bias") for each in layers
+    )
+    return spec.replace(needs=(*spec.needs, "mask")) if biased else spec
+
+
+def _selects_keys(layer: nn.Module) -> bool:
+    return "build_attention_mask_from_topk" in names_used_by(layer) and getattr(layer, "indexer", None) is not None
 
 
 def _least_spec(layer: nn.Module, dtype: torch.dtype) -> Spec | None:
@@ -102,9 +111,9 @@ def _least_spec(layer: nn.Module, dtype: torch.dtype) -> Spec | None:
     sizes = (getattr(layer, name, None) for name in ("qk_head_dim", "head_dim", "attention_head_size"))
     if not (size := next((each for each in sizes if isinstance(each, int)), None)):
         return None
-    causal, needs = getattr(layer, "is_causal", None) is True, ("mask",) * _always_has_a_mask(layer)
+    causal = getattr(layer, "is_causal", None) is True
     heads, size_v = getattr(layer, "num_heads", 1), getattr(layer, "v_head_dim", None)
-    return Spec(num_heads=heads, head_size=size, head_size_v=size_v, dtype=dtype, causal=causal, needs=needs)
+    return Spec(num_heads=heads, head_size=size, head_size_v=size_v, dtype=dtype, causal=causal)
 
 
 def _switch(

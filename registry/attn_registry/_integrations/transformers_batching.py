@@ -20,7 +20,6 @@ from transformers.generation.continuous_batching import PagedAttentionCache
 
 from .._batch.sequences import HostSequences, read_on_host
 from .._data.errors import AttentionError
-from .._run.binding.inferred import SpecKey
 from .._run.planning.plan import Plan
 from ..toolkit import Call
 from .component import Component
@@ -179,5 +178,4 @@ class Step(PagedAttentionCache):  # type: ignore[misc]
 
 def _can_page(component: Component, call: Call, options: Mapping[str, Any]) -> bool:
     """A request may name a backend that has varlen, but not these pages."""
-    keys = (SpecKey.of(call, {**options, "form": form}) for form in ("prefill", "decode"))
-    return all(component.choice(key, call.q.device) for key in keys)
+    return all(component.can(call, {**options, "form": form}) for form in ("prefill", "decode"))

@@ -109,6 +109,13 @@ def _attend(
     if attn_registry_paged is not None:
         call.mask = position_bias
         return attn_registry_paged((key, value), component, call, scoring), None
+    if (indices := others.get("indices")) is not None and position_bias is None and indices.ndim == 3:
+        # They say all that the mask does, causality, padding and packing included.
+        call.key_indices, options = indices, {"causal": False, **scoring}
+        if component.can(call, options):
+            call.key_indices = _each_key_once(indices, k.shape[1])
+            return component.attend(call, options).contiguous(), None
+        call.key_indices = None
     offsets = None if cu_seq_lens_q is None else _offsets(module, facts, cu_seq_lens_q, cu_seq_lens_k)
 
     structure, certain = (None, True) if mask is None else structure_of(mask)
@@ -127,6 +134,13 @@ def _attend(
     elif structure is not None and not _fits(structure, mask, q, k):
         structure = None
     return _attend_masked(component, call, scoring, mask, structure, certain, offsets, position_bias).contiguous(), None
+
+
+def _each_key_once(indices: Tensor, kv_len: int) -> Tensor:
+    """In Transformers' mask a repeat counts once, and an index past the keys is padding."""
+    rows = indices.sort().values
+    repeated = torch.nn.functional.pad(rows[..., 1:] == rows[..., :-1], (1, 0))
+    return rows.masked_fill(repeated | (rows < 0) | (rows >= kv_len), -1)
 
 
 def _fits(structure: Structure, mask: Tensor, q: Tensor, k: Tensor) -> bool:

@@ -99,10 +99,13 @@ def _recognise(given: dict[str, Any]) -> Structure | None:
         return None
     if not _UNDERSTOOD.issuperset(given) and any(given[name] is not None for name in given if name not in _UNDERSTOOD):
         return None
-    if given.get("use_vmap") or not _sdpa_mask_is_as_known():
+    if not _sdpa_mask_is_as_known():
         return None
     function = given.get("mask_function", masking_utils.causal_mask_function)
     rules = _CAUSAL if function is masking_utils.causal_mask_function else read_rules(function)
+    # A model's own overlay may mean anything. Gemma 3 joins its window to its images in that way.
+    if rules is not None and given.get("use_vmap") and rules.blocks is None:
+        return None
     structure = None if rules is None else _structure(rules, given)
     if structure is None or structure.is_plain():
         return structure
@@ -139,6 +142,22 @@ def _structure(rules: Rules, given: dict[str, Any]) -> Structure | None:
         if keep.ndim != 2 or keep.dtype != torch.bool or keep.shape[0] != given["batch_size"]:
             return None
         keep = masking_utils.prepare_padding_mask(keep, kv_len, kv_offset)[:, kv_offset : kv_offset + kv_len]
+
+    blocks = rules.blocks
+    if blocks is not None:
+        if blocks.ndim != 2 or blocks.shape[0] != given["batch_size"] or blocks.shape[1] < kv_offset + kv_len:
+            return None
+        blocks = blocks[:, kv_offset : kv_offset + kv_len]
+        return Structure(
+            causal,
+            window,
+            q_len,
+            kv_len,
+            keep,
+            written=written,
+            blocks=blocks,
+            window_cuts_blocks=rules.window_cuts_blocks,
+        )
 
     chunk, origins = rules.chunk or (None, None)
     positions = rules.positions

@@ -7,7 +7,7 @@ all, and then its mask stays a mask. The compiler can follow this reading too.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -26,6 +26,10 @@ class Rules(NamedTuple):
     sequences: Tensor | None = None
     #: (batch, tokens): what the first three are measured in, if not in indices.
     positions: Tensor | None = None
+    #: (batch, tokens): tokens that have the same entry, of 0 or more, see each other whatever `left` and `right` say.
+    blocks: Tensor | None = None
+    #: Whether `left` holds inside a block too.
+    window_cuts_blocks: bool = False
 
     def measures(self) -> bool:
         return self.left is not None or self.right is not None or self.chunk is not None
@@ -52,23 +56,52 @@ class _Symbol:
         raise TypeError("a symbol has no value to branch on")
 
 
-class _Condition(_Symbol):
+class _Boolean(_Symbol):
     """Stands for a boolean tensor."""
 
     device = None
 
-    def __init__(self, rules: Rules) -> None:
-        self.rules = rules
-
-    def to(self, device: None) -> _Condition:
+    def to(self, device: None) -> Self:
         return self
 
-    def __and__(self, other: _Condition) -> _Condition:
+
+class _Condition(_Boolean):
+    def __init__(self, rules: Rules, nonnegative: Tensor | None = None) -> None:
+        """`nonnegative` is a table whose entry for the query must not be below 0. That always holds for positions."""
+        self.rules, self.nonnegative = rules, nonnegative
+
+    def __and__(self, other: _Condition) -> _Condition | _SameBlock:
         ours, theirs = self.rules, other.rules
+        for table, rules in ((other.nonnegative, ours), (self.nonnegative, theirs)):
+            if table is not None and table is rules.sequences and not rules.measures():
+                return _SameBlock(table)
         _require(all(ours[at] is None or theirs[at] is None for at in range(4)))
         _require(ours.positions is theirs.positions or not (ours.measures() and theirs.measures()))
-        merged: list[Any] = [theirs[at] if ours[at] is None else ours[at] for at in range(5)]
-        return _Condition(Rules(*merged))
+        merged: list[Any] = [theirs[at] if ours[at] is None else ours[at] for at in range(6)]
+        cut = ours.window_cuts_blocks or theirs.window_cuts_blocks
+        for inner, outer in ((ours, theirs), (theirs, ours)):
+            if inner.blocks is not None:
+                _require(all(each is None for each in outer[1:6]))
+                cut = cut or outer.left is not None
+        return _Condition(Rules(*merged)._replace(window_cuts_blocks=cut))
+
+    def __or__(self, other: _SameBlock) -> _Condition:
+        _require(
+            isinstance(other, _SameBlock) and self.rules.right == 0 and all(each is None for each in self.rules[2:6])
+        )
+        return _Condition(self.rules._replace(blocks=other.table))
+
+
+class _SameBlock(_Boolean):
+    """The query and the key have the same entry in a table, and it is not negative."""
+
+    def __init__(self, table: Tensor) -> None:
+        self.table = table
+
+
+class _Never(_Boolean):
+    def __or__(self, other: _Boolean) -> _Boolean:
+        return other
 
 
 class _Index(_Symbol):
@@ -90,6 +123,9 @@ class _Index(_Symbol):
 
     def new_ones(self, shape: tuple[int, ...], dtype: torch.dtype) -> _Condition:
         return _Condition(Rules())
+
+    def new_zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> _Never:
+        return _Never()
 
     def __sub__(self, other: _Index | int) -> _Index | _Difference:
         _require(self.is_position() and self.axis in ("query", "key"))
@@ -115,7 +151,7 @@ class _Index(_Symbol):
         if isinstance(other, _Index):
             return other._at_most(self, 0)
         _require(self.axis == "query" and self.is_position() and other == 0)
-        return _Condition(Rules())
+        return _Condition(Rules(), self.table)
 
     def _at_most(self, other: _Index, more: int) -> _Condition:
         """`self <= other + more`."""
