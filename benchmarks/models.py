@@ -1,16 +1,19 @@
 """Whole models under `ar.enable`, beside their own attention. Results are compared before anything is timed.
 
-It downloads SmolLM2-135M-Instruct (269 MB). The other models have random weights.
+It downloads SmolLM2-135M-Instruct (269 MB). The other models have random weights. The ViT runs only where timm is
+installed, which takes a torchvision that was built for this torch.
 """
 
 import argparse
 import copy
+import importlib.util
 import itertools
+import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import diffusers
 import torch
 import transformers
 from timing import default_device, machine, medians, peak_bytes
@@ -18,6 +21,10 @@ from torch import Tensor, nn
 
 import attn_registry as ar
 
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "runners"))
+from plain import GPT, transformer_inputs
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
 DECODER = SMALL | {"vocab_size": 1000, "num_key_value_heads": 2, "head_dim": 64, "max_position_embeddings": 8192}
 
@@ -27,6 +34,8 @@ class Work(NamedTuple):
     run: Callable[[Any], Tensor]
     #: The result in a wider dtype, for a model so deep that any two kernels drift apart by rounding.
     exact: Tensor | None = None
+    #: It runs in a thread of its own, whose memory the profiler does not see.
+    threaded: bool = False
 
 
 def built(kind: str, attention: str = "sdpa", **fields: Any) -> Any:
@@ -41,11 +50,52 @@ def forward(model: nn.Module, lengths: list[int]) -> Work:
     return Work(model, lambda own: own(tokens, attention_mask=real.long()).last_hidden_state[real])
 
 
+def smollm2(dtype: torch.dtype) -> Any:
+    with torch.device("cpu"):  # Loading straight onto a GPU would take another package.
+        return transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype, attn_implementation="sdpa")
+
+
+def batching(lengths: range, new_tokens: int) -> Work:
+    """All of `generate_batch`, with the building of its cache."""
+    prompts = [torch.randint(3, 1000, (each,)).tolist() for each in lengths]
+    greedy = transformers.GenerationConfig(max_new_tokens=new_tokens, do_sample=False, eos_token_id=-1)
+    config = transformers.ContinuousBatchingConfig(page_size=32, num_blocks=64, max_batch_tokens=512)
+
+    def run(own: Any) -> Tensor:
+        return torch.tensor([each.generated_tokens for each in own.generate_batch(prompts, greedy, config).values()])
+
+    return Work(smollm2(torch.float32), run, threaded=True)
+
+
+def plain(model: nn.Module, train: bool, *arguments: Any, **options: Any) -> Work:
+    """With `train`, the backward pass too. The first weight's gradient is then compared."""
+
+    @torch.enable_grad()
+    def step(own: Any) -> Tensor:
+        gradients = torch.autograd.grad(own(*arguments, **options)[..., 0].sum(), list(own.parameters()))
+        return gradients[0] / gradients[0].abs().max()
+
+    return Work(model, step if train else lambda own: own(*arguments, **options))
+
+
+def vit(name: str, batch: int, side: int, train: bool = False) -> Work:
+    import timm
+
+    return plain(timm.create_model(name, img_size=side), train, torch.randn(batch, 3, side, side))
+
+
+def gpt(train: bool) -> Work:
+    return plain(GPT(384, 6, 2, 256), train, torch.randint(65, (2, 256)))
+
+
+def transformer(lengths: list[int], train: bool = False) -> Work:
+    model = nn.Transformer(256, 4, 2, 2, 1024, batch_first=True)
+    return plain(model, train, **transformer_inputs(lengths, 64, 256))
+
+
 def decode(dtype: torch.dtype, padded: bool) -> Work:
     """One step. The cache is random, and is put back afterwards."""
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    with torch.device("cpu"):  # Loading straight onto a GPU would take another package.
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="sdpa")
+    model = smollm2(dtype)
     cache, tokens = transformers.DynamicCache(config=model.config), torch.randint(3, 1000, (8, 1))
     for layer in range(model.config.num_hidden_layers):
         cache.update(*torch.randn(2, 8, 3, 2047, 64, dtype=dtype), layer)
@@ -66,6 +116,8 @@ def decode(dtype: torch.dtype, padded: bool) -> Work:
 
 
 def flux() -> Work:
+    import diffusers
+
     sizes = {"attention_head_dim": 64, "num_attention_heads": 4, "joint_attention_dim": 64, "pooled_projection_dim": 64}
     model = diffusers.FluxTransformer2DModel(**sizes, num_layers=1, num_single_layers=1, axes_dims_rope=(16, 24, 24))
     inputs = torch.randn(1, 1024, 64), torch.randn(1, 77, 64), torch.randn(1, 64), torch.ones(1)
@@ -74,6 +126,8 @@ def flux() -> Work:
 
 
 def unet(channels: int, heads: int) -> Work:
+    import diffusers
+
     blocks = {"down_block_types": ["CrossAttnDownBlock2D"] * 2, "up_block_types": ["CrossAttnUpBlock2D"] * 2}
     sizes = {"block_out_channels": (channels, 2 * channels), "layers_per_block": 1, "attention_head_dim": heads}
     model = diffusers.UNet2DConditionModel(**blocks, **sizes, cross_attention_dim=64)
@@ -103,7 +157,23 @@ CASES: list[tuple[str, str, Callable[[], Work]]] = [
     ("Flux, 1,024 + 77 tokens", "native", flux),
     ("UNet, 32 x 32, 320 channels as in Stable Diffusion", "native", partial(unet, 320, 8)),
     ("the same with 64 channels", "native", partial(unet, 64, 2)),
+    ("SmolLM2, `generate_batch`: 8 prompts of 32 to 144, 16 new", "sdpa", partial(batching, range(32, 145, 16), 16)),
+    ("nanoGPT-style, 2 x 256 tokens", "itself", partial(gpt, False)),
+    ("nanoGPT-style, with the backward pass", "itself", partial(gpt, True)),
+    ("`nn.Transformer`, 4 x 256 to 64 tokens", "itself", partial(transformer, [256] * 4)),
+    ("`nn.Transformer`, padded: 256 down to 64", "itself", partial(transformer, [256, 192, 128, 64])),
+    ("`nn.Transformer`, padded, with the backward pass", "itself", partial(transformer, [256, 192, 128, 64], True)),
 ]
+if importlib.util.find_spec("timm"):
+    CASES += [
+        ("timm ViT-S/16, 2 x 197 tokens", "itself", partial(vit, "vit_small_patch16_224", 2, 224)),
+        ("timm ViT-Ti/16, 1,025 tokens", "itself", partial(vit, "vit_tiny_patch16_224", 1, 512)),
+        (
+            "timm ViT-Ti/16, 2 x 197, with the backward pass",
+            "itself",
+            partial(vit, "vit_tiny_patch16_224", 2, 224, True),
+        ),
+    ]
 
 
 def measure(work: Work, backends: list[str], rounds: int, device: str) -> str:
@@ -111,19 +181,21 @@ def measure(work: Work, backends: list[str], rounds: int, device: str) -> str:
     # The weights are shared, so that neither side finds its own colder in the cache.
     shared = {id(each): each for each in itertools.chain(theirs.parameters(), theirs.buffers())}
     stock, ours = partial(work.run, theirs), []
+    expected = stock()
     for backend in backends:
         ar.enable(model := copy.deepcopy(theirs, dict(shared)), backend)
         ours.append(partial(work.run, model))
         if work.exact is None:
-            torch.testing.assert_close(work.run(model), stock(), atol=1e-3, rtol=1e-3)
+            torch.testing.assert_close(work.run(model), expected, atol=1e-3, rtol=1e-3)
         else:
-            error, usual = ((each - work.exact).norm() for each in (work.run(model), stock()))
+            error, usual = ((each - work.exact).norm() for each in (work.run(model), expected))
             assert error <= 1.5 * usual, (backend, error, usual)
     # A quick case can afford more rounds, and needs them.
     (once,) = medians([stock], 1, device)
     baseline, *times = medians([stock, *ours, stock], max(rounds, min(20 * rounds, int(0.3 * rounds / once))), device)
     # The profiler misses the release of a block that it did not see made, such as the cache of the step before.
-    peaks = [f"{peak_bytes(each, device) / 1e6:,.0f} MB" for each in (stock, stock, ours[-1])][1:]
+    measured = () if work.threaded else (stock, stock, ours[-1])
+    peaks = [f"{peak_bytes(each, device) / 1e6:,.0f} MB" for each in measured][1:] or ["-", "-"]
     return " | ".join([*(f"{baseline / each:.2f}x" for each in times), f"{baseline * 1e3:,.1f} ms", *peaks])
 
 

@@ -20,6 +20,20 @@ def test_smollm2_gives_the_same_greedy_tokens_on_a_left_padded_batch():
     assert printed.endswith("The greedy tokens are the same.\n")
 
 
+def test_generate_batch_on_smollm2_gives_the_tokens_of_generate():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    texts = ["The capital of France is", "def add(a, b):", "Once upon a time, in a small village by the sea, there"]
+    prompts = transformers.AutoTokenizer.from_pretrained(name)(texts).input_ids
+    greedy = transformers.GenerationConfig(max_new_tokens=8, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    expected = [model.generate(torch.tensor([each]), greedy)[0, len(each) :].tolist() for each in prompts]
+    config = transformers.ContinuousBatchingConfig(page_size=8, num_blocks=16, max_batch_tokens=16)
+    with ar.enable(model) as handle:
+        results = model.generate_batch(prompts, greedy, config)
+    assert [each.generated_tokens for each in results.values()] == expected
+    assert {"prefill", "decode"} <= {each.spec.form for each in handle.selections}
+
+
 @torch.no_grad()
 def test_whisper_transcribes_the_same():
     model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")

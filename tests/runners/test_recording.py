@@ -68,3 +68,18 @@ def test_calls_beyond_a_backends_limits_count_for_the_one_that_took_them():
         model(TOKENS[:, :4]), model(TOKENS), model(TOKENS)
     assert {each.backend: each.calls for each in handle.usage} == {"seven": 2, "torch_sdpa": 4}
     assert "the calls were beyond seven's limits" in str(handle)
+
+
+@torch.no_grad()
+def test_the_profiler_shows_each_call_by_its_backend():
+    made, q = registry(backend("seven", rank=None)), torch.randn(1, 4, 2, 8)
+    ar.enable(model := GPT(), "seven", registry=made)
+
+    def run():
+        return model(TOKENS), ar.attention(q, q, q), ar.varlen_attention(q[0], q[0], q[0], [0, 4], [0, 4])
+
+    run()
+    with torch.profiler.profile() as profile:
+        run()
+    named = {each.key: each.count for each in profile.key_averages() if each.key.startswith("attn_registry")}
+    assert named == {"attn_registry::seven": 2, "attn_registry::torch_sdpa": 2}

@@ -95,6 +95,15 @@ def test_gemma3s_images_need_no_mask(padding):
     assert needs_seen(handle) == {"spans"}
 
 
+@torch.no_grad()
+def test_paligemmas_prefix_needs_no_mask():
+    model, suffix = tiny_model("paligemma", SIZES[0]), (torch.arange(9) >= torch.tensor([[4], [6]])).long()
+    eager = Baseline(model, lambda own: own(TOKENS, token_type_ids=suffix)[0])
+    with ar.enable(model, registry=without_masks()) as handle, handle.record():
+        eager.check(model)
+    assert needs_seen(handle) == {"spans"}
+
+
 @pytest.mark.parametrize(("registry", "need"), [(without_masks(), "selected_keys"), (without("selected_keys"), "mask")])
 @torch.no_grad()
 def test_an_indexers_keys_are_a_mask_only_for_a_backend_that_does_not_take_them(registry, need):

@@ -31,8 +31,8 @@ RIGHT = {
     "siglip": {"unpadded"},
     "wav2vec2": {"padded right"},
 }
-# By selected keys, and by spans.
-WITHOUT_MASKS = {"deepseek_v32": DECODING, "paligemma": {"image"}}
+# By selected keys.
+WITHOUT_MASKS = {"deepseek_v32": DECODING}
 
 
 @pytest.mark.parametrize("model_type", RIGHT)

@@ -4,6 +4,7 @@ import sys
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.attention.bias import causal_lower_right
 
 import attn_registry as ar
 from attn_registry import reference
@@ -134,8 +135,74 @@ def test_an_exported_program_runs_in_another_process(tmp_path):
     run(sys.executable, "-c", program, cwd=tmp_path)
 
 
-def test_a_one_off_call_breaks_the_graph_and_so_follows_use():
-    run, q = compiled(lambda x: ar.attention(x, x, x) + 1, fullgraph=False)[0], torch.randn(1, 8, 2, 8)
-    assert torch.equal(run(q), ar.attention(q, q, q) + 1)
+@pytest.mark.parametrize("function", [ar.attention, ar.scaled_dot_product_attention])
+def test_a_one_off_call_is_one_graph_that_follows_use(function):
+    (run, counter), q = compiled(lambda x: function(x, x, x) + 1), torch.randn(1, 8, 2, 8)
+    assert torch.equal(run(q), function(q, q, q) + 1)
     with ar.use("seven", registry=registry(backend("seven"))):
         assert run(q).eq(8).all()
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_one_off_calls_backward_pass_has_the_backend_of_its_forward_pass(compiler):
+    def call(attention, **options):
+        return attention(q * 2, k, v, mask=mask, window=[9, None], softcap=2.5, **options)
+
+    q, k, v, mask = leaves = [torch.randn(shape, requires_grad=True) for shape in [(2, 20, 2, 8)] * 3 + [(20, 20)]]
+    run = torch.compile(lambda: call(ar.attention, return_lse=True), backend=compiler, fullgraph=True)
+    result, expected = run(), call(reference.attention)
+    assert_matches(result, expected, q.dtype)
+    with ar.use("fa"):
+        assert_gradients_match(result, expected, leaves, q.dtype)
+
+
+@pytest.mark.parametrize("as_offsets", [list, torch.tensor])
+def test_one_off_varlen_calls_of_many_lengths_share_a_graph(as_offsets):
+    def call(q, offsets):
+        return ar.varlen_attention(q, q * 2, q * 3, offsets, offsets, causal=True, backend=["torch_sdpa", "auto"])
+
+    run, counter = compiled(call)
+    for length in range(6, 18):
+        q, offsets = torch.randn(length, 2, 8, requires_grad=True), [0, length - 4, length]
+        expected = reference.varlen_attention(q, q * 2, q * 3, offsets, offsets, causal=True)
+        assert_gradients_match(run(q, as_offsets(offsets)), expected, [q], q.dtype)
+    assert counter.frame_count <= 2
+
+
+def test_a_one_off_paged_call_keeps_its_options_and_its_errors():
+    def call(table):
+        step = {"cu_seqlens_q": [0, 3, 4], "tree": [[-1, 0, 0], None], "spans": [[(0, 2)], []]}
+        return ar.paged_attention(q, cache, cache[..., :4], table, [7, 2], **step, k_scale=0.5, scale=0.3)
+
+    q, cache, run = torch.randn(4, 2, 8), torch.randn(3, 4, 1, 8).to(torch.float8_e4m3fn), compiled(call)[0]
+    assert torch.equal(run([[2, 0], [1]]), call([[2, 0], [1]]))
+    with pytest.raises(ar.AttentionError, match="has only 3 pages"):
+        run([[2, 5], [1]])
+
+
+def test_a_one_off_call_under_autocast_and_with_dropout():
+    q, v = torch.randn(1, 8, 2, 8), torch.eye(8)[None, :, None].repeat(1, 1, 2, 1).requires_grad_()
+    with torch.autocast("cpu"):
+        out = compiled(lambda: ar.attention(q, q, v, dropout=0.5))[0]()
+    assert out.dtype == torch.bfloat16
+    found = torch.autograd.grad(out.sum(), v)[0][..., 0]
+    torch.testing.assert_close(found, out.float().sum(1).mT, atol=0.05, rtol=0.02)
+
+
+@pytest.mark.slow
+def test_the_drop_in_compiles_with_dynamic_shapes_broadcasting_and_a_causal_bias():
+    def call(attention, q, k, bias):
+        return (
+            attention(q, k, k, is_causal=True, enable_gqa=True, scale=q.shape[-1] ** -0.4),
+            attention(q[0], k[0, :1], k[0, :1], q[0, :, :, :1] > -1),
+            attention(q, k, k, bias, enable_gqa=True),
+        )
+
+    run, name = compiled(call, dynamic=True)[0], ar.AttentionBackendEnum.TORCH_SDPA
+    for q_len, kv_len in ((5, 7), (6, 9)):
+        inputs = torch.randn(3, 4, q_len, 8), torch.randn(1, 2, kv_len, 8), causal_lower_right(q_len, kv_len)
+        expected = call(torch.nn.functional.scaled_dot_product_attention, *inputs)
+        torch.testing.assert_close(run(ar.scaled_dot_product_attention, *inputs), expected)
+    q = inputs[0]
+    assert torch.equal(compiled(lambda: ar.attention(q, q, q, backend=name))[0](), ar.attention(q, q, q))

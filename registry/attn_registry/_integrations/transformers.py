@@ -95,7 +95,12 @@ def _as_called(
     """T5's position bias is a mask. So are a sparse layer's selected keys, for a backend that does not take those."""
     if all(_selects_keys(each) for each in layers):
         sparse = spec.replace(dtype=dtype, causal=False, needs=(*spec.needs, "selected_keys"))
-        return sparse if component.choice_for(sparse, device) else spec.replace(needs=(*spec.needs, "mask"))
+        passes_them = all("indices=" in names_used_by(each) for each in layers)
+        return (
+            sparse
+            if passes_them and component.choice_for(sparse, device)
+            else spec.replace(needs=(*spec.needs, "mask"))
+        )
     biased = all(
         "position_bias=" in names_used_by(each) and hasattr(each, "has_relative_attention_bias") for each in layers
     )

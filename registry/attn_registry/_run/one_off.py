@@ -1,6 +1,5 @@
 """Calls without a layer. Each reads its spec off its arguments, and the choice for that spec is cached."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, ParamSpec
@@ -10,27 +9,22 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._batch.integers import Ints, SpansLike, Table, TreeLike
-from .._batch.sequences import read_on_host
-from .._data.errors import AttentionWarning
-from .._data.options import PLAN_OPTIONS
-from .._data.selection import NoBackendError
 from .._select.parsing import RequestLike
 from ..toolkit import Call
-from .binding.inferred import InferredLayers, layers_in_force
-from .binding.layer import SharedLayer
-from .binding.shapes import is_latent_view
+from .binding.inferred import layers_in_force
 from .calling.attend import attend, attend_cached
-from .calling.checks import share_scale
-from .planning.plan import Plan
+from .one_off_layer import inferred_layer as inferred_layer
+from .one_off_layer import layer_in_force, plan_of
+from .one_off_op import can_trace, traced_one_off
 
 P = ParamSpec("P")
 WindowLike = Sequence[int | None] | None
 
-_WHY_UNTRACED = "one-off attention calls read the settings in force; use attn_registry.Attention"
+_WHY_UNTRACED = "this attention call reads the settings in force, and no op can carry its arguments"
 
 
 def untraced(function: Callable[P, Any]) -> Callable[P, Any]:
-    """A graph would keep the settings of its first call for ever, so these calls break it instead."""
+    """A graph would keep the settings of its first call for ever, so a call that has no op breaks it instead."""
 
     @wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
@@ -90,7 +84,7 @@ def attention(
         AttentionError: An argument has the wrong shape, dtype, device or value.
     """
     options = ("causal", "scale", "window", "chunk", "softcap"), (causal, scale, window, chunk, softcap)
-    # Only a graph needs the break that `_attend` makes, and the way through it would cost a microsecond.
+    # The way through `_attend` would cost any other call a microsecond.
     if spans is not None or is_dynamo_compiling():
         call = Call(q, k, v, mask, sinks, alibi_slopes, return_lse, dropout, key_indices=key_indices)
         return _attend(call, dict(zip(*options, strict=True)), backend, **({} if spans is None else {"spans": spans}))
@@ -215,27 +209,10 @@ def paged_attention(
     return _attend(call, options, backend, **step, delimiters=delimiters, spans=spans, tree=tree)
 
 
-@untraced
 def _attend(call: Call, options: dict[str, Any], backend: RequestLike, **step: Any) -> Any:
-    options = options | {"needs": [each.feature for each in PLAN_OPTIONS if step.get(each.name) is not None]}
-    layer = inferred_layer(layers_in_force(backend), call, options)
-    return attend(layer, call, Plan(layer, read_on_host(layer.spec, **step)) if step else None)
-
-
-def inferred_layer(layers: InferredLayers, call: Call, options: dict[str, Any]) -> SharedLayer:
-    """Recognises a latent cache. Where no backend asked for has those, it runs as any two views, which is right too."""
-    plain = layers.layer_for(call, options)
-    if not (plain.spec.paged and call.v.shape[-1] < call.k.shape[-1] and is_latent_view(call.k, call.v)):
-        return plain
-    share_scale(call)
-    if plain.spec.scale is None:
-        message = "v_cache is a view of k_cache. For a latent cache the default scale is wrong, so pass scale."
-        warnings.warn(message, AttentionWarning, stacklevel=5)
-        return plain
-    latent = layers.layer_for(call, options | {"latent": True})
-    try:
-        if not call.q.is_meta:
-            latent.bind(call.q.device, call.q.dtype)
-    except NoBackendError:
-        return plain
-    return latent
+    if not is_dynamo_compiling():
+        layer = layer_in_force(call, options, backend, step)
+        return attend(layer, call, plan_of(layer, step))
+    if can_trace([backend, *options.values(), *step.values()]):
+        return traced_one_off(call, options, backend, step)
+    return untraced(_attend)(call, options, backend, **step)

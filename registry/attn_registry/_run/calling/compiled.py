@@ -4,7 +4,7 @@ The graph holds only a layer's token and a plan's token. Lengths, loops and the 
 of it, so new lengths compile nothing new, and a graph never outlives the choice that it was made for.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -63,8 +63,13 @@ def _eager(*arguments: Any) -> tuple[Tensor, Tensor]:
     layer, call = SharedLayer.from_token(layer_token), _call_of(arguments)
     if layer.spec.latent:
         call.v = call.k[..., : call.v.shape[-1]]
+    return dispatched(layer, call, None if plan_token is None else Plan._from_token(layer, plan_token), seed)
+
+
+def dispatched(layer: SharedLayer, call: Call, plan: Plan | None, seed: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A call from inside an op, with results as `empty_result` has promised them."""
     with seeded(seed, call.q.device), torch.autocast(call.q.device.type, enabled=False):
-        (out, lse), _ = dispatch(layer, call, None if plan_token is None else Plan._from_token(layer, plan_token))
+        (out, lse), _ = dispatch(layer, call, plan)
     return out.contiguous(), lse.contiguous() if call.return_lse and lse is not None else out.new_empty(0).float()
 
 
@@ -88,6 +93,17 @@ def _(*arguments: Any) -> tuple[Tensor, Tensor]:
     schema=f"(Tensor grad_out, Tensor grad_lse, bool[] wanted, {_TENSORS}, {_SETTINGS}) -> Tensor[]",
 )
 def _attend_backward(grad_out: Tensor, grad_lse: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
+    return gradients(_eager, grad_out, grad_lse, wanted, arguments)
+
+
+def gradients(
+    run: Callable[..., tuple[Tensor, Tensor]],
+    grad_out: Tensor,
+    grad_lse: Tensor,
+    wanted: list[bool],
+    arguments: Sequence[Any],
+) -> list[Tensor]:
+    """Runs the forward pass again. `wanted` has an entry for each of the first `arguments`."""
     # Autograd is switched off below an op. torch.func.vjp would get round that, but it refuses the
     # old-style autograd functions that vendor kernels use.
     with (
@@ -98,7 +114,7 @@ def _attend_backward(grad_out: Tensor, grad_lse: Tensor, wanted: list[bool], *ar
             None if tensor is None else tensor.detach().requires_grad_(want)
             for tensor, want in zip(arguments, wanted, strict=False)
         ]
-        results = _eager(*tensors, *arguments[_DIFFERENTIABLE:])
+        results = run(*tensors, *arguments[len(wanted) :])
         pairs = [pair for pair in zip(results, (grad_out, grad_lse), strict=True) if pair[0].requires_grad]
         leaves = [tensor for tensor in tensors if tensor is not None and tensor.requires_grad]
         if not pairs:

@@ -1,6 +1,7 @@
 """One eager call: check it, find its kernel and plan, and run it."""
 
 import torch
+from torch.autograd import profiler
 from torch.nn.functional import pad
 
 from ..._batch.sequences import HostSequences
@@ -89,7 +90,10 @@ def _run(backend: LoadedBackend, call: Call) -> Result:
     batch = call.batch
     selects = call.key_indices is None or call.key_indices.numel()
     if call.q.numel() and call.k.numel() and selects and (batch is None or batch.max_kv_len or not batch.size):
-        return backend.run(call)
+        if not profiler._is_profiler_enabled:
+            return backend.run(call)
+        with profiler.record_function(f"attn_registry::{backend.name}"):
+            return backend.run(call)
     return without_keys(call.q, call.k, call.v, call.sinks)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
+from torch.autograd import profiler
 from torch.compiler import is_compiling
 
 from ..._data.options import SCALAR_OPTIONS, TENSOR_OPTIONS
@@ -30,7 +31,8 @@ def cache_key(
     q: Tensor, k: Tensor, v: Tensor, tensors: tuple[Tensor | None, ...], scalars: Any, options: Any
 ) -> Hashable:
     """None for a call that must take the full way, whatever its tensors look like."""
-    if is_compiling() or _is_any_autocast_enabled():
+    # Only the full way names a call for the profiler.
+    if is_compiling() or _is_any_autocast_enabled() or profiler._is_profiler_enabled:
         return None
     try:
         if is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
