@@ -36,6 +36,8 @@ class Work(NamedTuple):
     exact: Tensor | None = None
     #: It runs in a thread of its own, whose memory the profiler does not see.
     threaded: bool = False
+    #: A backend without gradients then gives way to the next.
+    trains: bool = False
 
 
 def built(kind: str, attention: str = "sdpa", **fields: Any) -> Any:
@@ -75,7 +77,7 @@ def plain(model: nn.Module, train: bool, *arguments: Any, **options: Any) -> Wor
         gradients = torch.autograd.grad(own(*arguments, **options)[..., 0].sum(), list(own.parameters()))
         return gradients[0] / gradients[0].abs().max()
 
-    return Work(model, step if train else lambda own: own(*arguments, **options))
+    return Work(model, step if train else lambda own: own(*arguments, **options), trains=train)
 
 
 def vit(name: str, batch: int, side: int, train: bool = False) -> Work:
@@ -183,7 +185,10 @@ def measure(work: Work, backends: list[str], rounds: int, device: str) -> str:
     stock, ours = partial(work.run, theirs), []
     expected = stock()
     for backend in backends:
-        ar.enable(model := copy.deepcopy(theirs, dict(shared)), backend)
+        ar.enable(
+            model := copy.deepcopy(theirs, dict(shared)),
+            f"{backend}/auto" if work.trains and backend != "auto" else backend,
+        )
         ours.append(partial(work.run, model))
         if work.exact is None:
             torch.testing.assert_close(work.run(model), expected, atol=1e-3, rtol=1e-3)

@@ -48,7 +48,7 @@ def test_a_gpt_gives_the_same_outputs_and_gradients_and_disable_restores_it():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["vit_tiny_patch16_224", "swin_tiny_patch4_window7_224", "eva02_tiny_patch14_224"])
-def test_a_timm_model_gives_the_same_outputs_and_gradients(name, monkeypatch):
+def test_a_timm_model_gives_the_same_outputs_and_gradients(name):
     timm = pytest.importorskip("timm", reason="it needs a torchvision that was built for this torch")
     model = timm.create_model(name, **{"depths": (2, 2, 2, 2)} if "swin" in name else {"depth": 2}).eval()
     layers = [each for each in model.modules() if hasattr(each, "fused_attn")]
@@ -101,6 +101,7 @@ def module_with(forward, held=None, **methods):
 WAYS = {
     "an alias": lambda: module_with(lambda self, x: renamed(x, x, x)),
     "keywords": lambda: module_with(lambda self, x: F.scaled_dot_product_attention(query=x, key=x, value=x)),
+    "our drop-in": lambda: module_with(lambda self, x: self.held(x, x, x), ar.scaled_dot_product_attention),
     "a helper": lambda: module_with(lambda self, x: helper(x)),
     "another module's helper": lambda: module_with(lambda self, x: NAMESPACE.attend(x)),
     "a table": lambda: module_with(lambda self, x: TABLE["torch"](x)),
@@ -196,6 +197,17 @@ def test_a_checkpoint_runs_the_same_kernel_twice(what, reentrant):
     assert sum(each.calls for each in handle.usage) == (0 if what == "function" else 2)
 
 
+@pytest.mark.slow
+def test_a_checkpoint_compiles_as_one_graph():
+    torch._dynamo.reset()
+    plain, model = Checkpointed("module", None), Checkpointed("module", False)
+    with ar.enable(model) as handle, handle.record():
+        for each in (plain, torch.compile(model, backend="aot_eager", fullgraph=True)):
+            each().square().sum().backward()
+    torch.testing.assert_close(model.weight.grad, plain.weight.grad)
+    assert handle.usage
+
+
 def test_a_layer_that_takes_its_own_softmax_after_all_is_reported():
     model = GPT()
     handle = ar.enable(model)
@@ -268,3 +280,16 @@ def test_it_compiles_as_one_graph_that_follows_its_handle():
             torch.testing.assert_close(compiled(TOKENS), model(TOKENS))
         assert [each.calls for each in handle.usage] == [2, 2]
         torch.testing.assert_close(compiled(TOKENS), before)
+
+
+@pytest.mark.slow
+def test_a_graph_break_inside_a_routed_method():
+    def forward(self, x):
+        first = helper(x + 1)
+        torch._dynamo.graph_break()
+        return first + helper(x)
+
+    torch._dynamo.reset()
+    ar.enable(model := module_with(forward), "seven", registry=sevens())
+    assert torch.compile(model, backend="eager")(X).eq(14).all()
+    assert not helper(X).eq(7).any()

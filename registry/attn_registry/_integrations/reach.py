@@ -11,12 +11,12 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.functional import multi_head_attention_forward, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 from .parts import names_in_code
 
-_WANTED = (scaled_dot_product_attention, multi_head_attention_forward)
-_NAMES = frozenset(each.__name__ + suffix for each in _WANTED for suffix in ("", "="))
+# As names, and as strings that `getattr` may be given.
+_NAMES = {each + end for each in ("scaled_dot_product_attention", "multi_head_attention_forward") for end in ("", "=")}
 _NEVER_READ = sys.stdlib_module_names - {"__main__"} | {"torch", "numpy", "attn_registry"}
 # A table of attention functions is short. A longer collection is data.
 _MOST_ITEMS = 64
@@ -62,7 +62,7 @@ class Reach:
         while pending:
             value, names = pending.pop()
             is_function = type(value) is FunctionType
-            if value is _WANTED[0] or value is _WANTED[1]:
+            if value is scaled_dot_product_attention or (is_function and value.__name__ in _NAMES):
                 return True
             if (key := (id(value), None if is_function else names)) in seen or (is_function and value in self._barren):
                 continue

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
+import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 
@@ -109,6 +110,14 @@ def _run(route: Route, /, *arguments: Any, **options: Any) -> Any:
 
 def run_under_mode(route: Route, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, bool, bool]:
     """The result, whether the method attended, and whether others' modes were in force."""
+    if not torch.compiler.is_dynamo_compiling():
+        return _under_mode(route, arguments, options)
+    # Inside a checkpoint the compiler refuses any change to the stack of modes, even one that is undone.
+    unchecked = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+    return unchecked(_under_mode, route, arguments, options)
+
+
+def _under_mode(route: Route, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, bool, bool]:
     mode, stack = SdpaMode(route.components[-1], type(route.module).__name__), _get_current_function_mode_stack()
     # Others' modes, such as perturbed-attention guidance's, must see SDPA before ours takes it.
     others = len(stack) - max([0, *[at + 1 for at, each in enumerate(stack) if isinstance(each, SdpaMode)]])

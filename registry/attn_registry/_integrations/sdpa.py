@@ -1,72 +1,17 @@
 """torch's `scaled_dot_product_attention`, put into our layout and conventions."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.nn import functional
 
-from .._data.errors import AttentionWarning
-from .._run.one_off import attention
-from .sdpa_checks import SdpaError, batch_axes, check_arguments, check_mask, check_mask_with_causal, is_causal_bias
+from .sdpa_checks import SdpaError, batch_axes, check_arguments, check_mask, is_causal_bias
 
 #: Takes q, k and v as `attention` does, and then its mask, causal, dropout and scale.
 Attend: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor | None, bool, float, float | None], Tensor]
-
-
-def scaled_dot_product_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    """A drop-in for torch's function of this name, on the backend that the settings in force choose.
-
-    Unlike `attention`, it has torch's layout and torch's causal rule. Nested and distributed tensors, and calls under a
-    `torch.func` transform, go to torch's own function with an `AttentionWarning`.
-
-    Args:
-        query: (..., H, L, D). All but the last two axes broadcast, here and for `key` and `value`.
-        key: (..., H, S, D).
-        value: (..., H, S, Dv).
-        attn_mask: Boolean (True attends) or additive, broadcastable to (..., H, L, S); or a bias from
-            `torch.nn.attention.bias`.
-        dropout_p: The share of attention weights to drop, whether or not a model is training.
-        is_causal: Query `i` sees keys 0 to `i`: aligned top-left.
-        scale: The factor for `query . key`; by default `1 / sqrt(D)`.
-        enable_gqa: The heads of `key` and `value` may be divisors of the query's.
-
-    Returns:
-        The (..., H, L, Dv) output.
-
-    Raises:
-        NoBackendError: No backend that the settings accept can serve this call.
-        AttentionError: torch's function would refuse the arguments. It is a `RuntimeError` too.
-    """
-    if cause := why_only_torch_can(query, key, value):
-        _warn(cause)
-        return functional.scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )
-    if is_causal is True and type(attn_mask) is Tensor and attn_mask.ndim > 1:
-        check_mask_with_causal(query, key, value, attn_mask, dropout_p, enable_gqa)
-    return sdpa(_one_off, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-
-
-def _one_off(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, dropout: float, scale: float | None
-) -> Tensor:
-    out: Tensor = attention(q, k, v, mask=mask, causal=causal, dropout=dropout, scale=scale)
-    return out
 
 
 def why_only_torch_can(*tensors: object) -> str | None:
@@ -77,11 +22,6 @@ def why_only_torch_can(*tensors: object) -> str | None:
         if type(each) is not Tensor and hasattr(each, "__tensor_flatten__"):
             return f"it has tensors of the class {type(each).__name__}"
     return "it runs under a torch.func transform" if torch._C._are_functorch_transforms_active() else None
-
-
-def _warn(cause: str) -> None:
-    if not is_compiling():
-        warnings.warn(f"This call goes to torch's own attention: {cause}.", AttentionWarning, stacklevel=3)
 
 
 def sdpa(

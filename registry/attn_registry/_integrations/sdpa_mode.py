@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import multi_head_attention_forward, scaled_dot_product_attention
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from .component import Component
 from .multihead import function_forward
 from .padding import attend_dense
-from .sdpa import sdpa, why_only_torch_can
+from .sdpa import Attend, sdpa, why_only_torch_can
 
 _SDPA_OP = torch.ops.aten.scaled_dot_product_attention.default
 _ROUTES = f"{__package__}.routes"
@@ -45,6 +45,19 @@ class SdpaMode(TorchFunctionMode):
             return result
         self.component.miss(self.layer, result)
         return theirs(*args, **kwargs)
+
+
+def attend_in_force() -> Attend | None:
+    """For the drop-in: that of the routed method which is calling it, if there is one."""
+    modes = [each for each in _get_current_function_mode_stack() if isinstance(each, SdpaMode)]
+    if not modes:
+        return None
+    if not torch.compiler.is_compiling():
+        modes[-1].called = True
+        if (cause := _why_left_alone(sys._getframe(2))) is not None:
+            modes[-1].component.miss(modes[-1].layer, cause)
+            return None
+    return partial(attend_dense, modes[-1].component)
 
 
 def _sdpa(component: Component, /, query: Tensor, key: Tensor, value: Tensor, *others: Any, **options: Any) -> Any:
