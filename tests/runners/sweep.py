@@ -28,10 +28,11 @@ if __name__ == "__main__":
 import torch
 import transformers
 from torch import nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 import attn_registry as ar
 from accuracy import excess, in_float64
+from attn_registry._integrations.sdpa_mode import SdpaMode
 from sweep_cases import Case, cases, outputs, runs
 from sweep_inputs import Inputs, candidate_inputs
 from sweep_models import SIZES, model_class, tiny_model, weightless_model
@@ -105,16 +106,17 @@ def _runnable(model_type: str) -> tuple[Any, Inputs] | Result:
 
 
 class _OwnAttention(TorchFunctionMode):
-    """Watches torch's calls for attention layers that take a softmax themselves, and for any from a backend."""
+    """Watches torch's calls for attention layers that take a softmax themselves."""
 
     def __init__(self) -> None:
         super().__init__()
         self.found: set[str] = set()
-        self.backend_ran = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.backend_ran |= sys._getframe(1).f_globals["__name__"].startswith("attn_backends")
-        if getattr(function, "__name__", "") in _ATTENDS and args and args[0].ndim > 2:
+        name = getattr(function, "__name__", "")
+        # A routed method's mode lies beneath this one, and gets the call next.
+        routed = name != "softmax" and any(isinstance(each, SdpaMode) for each in _get_current_function_mode_stack())
+        if name in _ATTENDS and not routed and args and args[0].ndim > 2:
             frame: Any = sys._getframe(1)
             while frame and not frame.f_globals["__name__"].startswith(("attn_registry", "attn_backends")):
                 if isinstance(layer := frame.f_locals.get("self"), nn.Module):
@@ -126,11 +128,11 @@ class _OwnAttention(TorchFunctionMode):
 
 def _unused(model: nn.Module, case: Case) -> str | None:
     with ar.enable(model) as handle:
-        with _OwnAttention() as own:
+        with _OwnAttention() as own, handle.record():
             case(model)
         if silent := sorted(name for name in own.found if name not in " ".join(handle.unreached)):
             return f"{', '.join(silent)} went past us, and the handle does not say so"
-        return None if own.backend_ran or handle.unreached else "no backend ran"
+        return None if handle.usage or handle.unreached else "no backend ran"
 
 
 def _with_sdpa(model: Any) -> nn.Module:

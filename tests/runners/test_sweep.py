@@ -9,6 +9,7 @@ import torch
 import sweep
 from attn_registry._integrations import transformers_call, transformers_masks
 from attn_registry._integrations.structure import Structure
+from attn_registry._integrations.survey import Survey
 from sandbox import ROOT, run
 
 pytestmark = pytest.mark.slow
@@ -48,6 +49,11 @@ def without(name):
     return transformers_call, "_attend", lambda *given, **named: attend(*given, **named | {name: None})
 
 
+def leaving_the_head(survey, root, model, accounted_for, add_model=Survey._add_model):
+    accounted_for.update(each.module for each, _ in add_model(survey, root, model, accounted_for))
+    return []
+
+
 def raising(*given, **named):
     raise RuntimeError("planted")
 
@@ -67,7 +73,7 @@ def torchs_own(module, q, k, v, mask, **named):
         ("llama", (Structure, "needs_varlen", False), "wrong", "packed"),
         ("vit", (transformers_masks, "_recognise", raising), "failing", "unpadded"),
         ("vit", (transformers_call, "_attend", torchs_own), "unused", "unpadded"),
-        ("siglip_vision_model", ("attn_registry._integrations.enable.own_attention", lambda *_: []), "unused", ""),
+        ("siglip_vision_model", (Survey, "_add_model", leaving_the_head), "unused", ""),
     ],
 )
 def test_a_planted_fault_is_found(model_type, fault, verdict, case, monkeypatch):

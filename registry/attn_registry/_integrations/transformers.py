@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from .._data.errors import AttentionError
 from .._data.spec import Spec
@@ -32,7 +33,7 @@ def component_of(model: nn.Module) -> None:
 
 def is_own_layer(module: nn.Module) -> bool:
     """Whether the library decides how it attends."""
-    return "ALL_ATTENTION_FUNCTIONS" in names_used_by(module)
+    return not isinstance(module, PreTrainedModel) and "ALL_ATTENTION_FUNCTIONS" in names_used_by(module)
 
 
 def other_names(model: Any) -> dict[str, str]:
