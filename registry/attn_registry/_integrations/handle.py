@@ -129,10 +129,9 @@ class Handle:
     def __repr__(self) -> str:
         rows = self._usage_rows() if self.usage else self._selection_rows()
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        aligned = [str.rjust if each in ("Calls", "Time", "Share") else str.ljust for each in rows[0]]
-        lines = [
-            "  ".join(fit(*cell) for fit, *cell in zip(aligned, row, widths, strict=True)).rstrip() for row in rows
-        ]
+        sides = [">" if each in ("Calls", "Time", "Share") else "<" for each in rows[0]]
+        line = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
+        lines = [line.format(*row).rstrip() for row in rows]
         missed = (f"Not reached: {escaped(each)}" for each in self.unreached)
         return "\n".join([*(lines if rows[1:] else ["No layer is bound yet."]), *missed])
 

@@ -108,7 +108,7 @@ class Step(PagedAttentionCache):  # type: ignore[misc]
     """Stands in for the cache during one forward pass, and holds the plans that its layers share."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        vars(self).update(vars(options["cache"]))
+        self.__dict__.update(vars(options["cache"]))
         self._in_place = _in_place.setdefault(options["cache"], set())
         # A compiled step is padded with empty requests.
         ends = options["cu_seq_lens_q"].tolist()

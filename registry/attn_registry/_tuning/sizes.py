@@ -1,6 +1,7 @@
 """The sizes at which a spec is measured."""
 
 from collections.abc import Iterable, Sequence
+from itertools import product
 from typing import Any, TypeAlias
 
 from .._data.errors import AttentionError
@@ -29,12 +30,8 @@ def sizes_for(
     """
     decode = spec.form == "decode"
     if seen:
-        pairs: list[tuple[Any, Any]] = [
-            (batch, length)
-            for each in seen
-            for batch in batch_sizes or [each.batch]
-            for length in lengths or [(each.q_len, each.kv_len)]
-        ]
+        own: list[tuple[Any, Any]] = [(each.batch, (each.q_len, each.kv_len)) for each in seen]
+        pairs = (pair for batch, length in own for pair in product(batch_sizes or [batch], lengths or [length]))
         return list(dict.fromkeys(_sizes(whole("Each batch size", batch), length, decode) for batch, length in pairs))
     usual_batches = ((1, 8) if on_cpu else (1, 8, 64)) if decode else ((1,) if on_cpu else (1, 8))
     usual_lengths = (128, 512, 2048) if on_cpu else (512, 2048, 8192)
