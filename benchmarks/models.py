@@ -9,6 +9,7 @@ import copy
 import importlib.util
 import itertools
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -178,7 +179,7 @@ if importlib.util.find_spec("timm"):
     ]
 
 
-def measure(work: Work, backends: list[str], rounds: int, device: str) -> str:
+def measure(work: Work, backends: list[str], rounds: int, device: str, clock: Callable[[], float]) -> str:
     theirs = work.model.eval().to(device)
     # The weights are shared, so that neither side finds its own colder in the cache.
     shared = {id(each): each for each in itertools.chain(theirs.parameters(), theirs.buffers())}
@@ -196,8 +197,9 @@ def measure(work: Work, backends: list[str], rounds: int, device: str) -> str:
             error, usual = ((each - work.exact).norm() for each in (work.run(model), expected))
             assert error <= 1.5 * usual, (backend, error, usual)
     # A quick case can afford more rounds, and needs them.
-    (once,) = medians([stock], 1, device)
-    baseline, *times = medians([stock, *ours, stock], max(rounds, min(20 * rounds, int(0.3 * rounds / once))), device)
+    (once,) = medians([stock], 1, device, clock)
+    rounds = max(rounds, min(20 * rounds, int(0.3 * rounds / once)))
+    baseline, *times = medians([stock, *ours, stock], rounds, device, clock)
     # The profiler misses the release of a block that it did not see made, such as the cache of the step before.
     measured = () if work.threaded else (stock, stock, ours[-1])
     peaks = [f"{peak_bytes(each, device) / 1e6:,.0f} MB" for each in measured][1:] or ["-", "-"]
@@ -210,7 +212,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--device", default=default_device())
     parser.add_argument("--only", default="", help="a word that a case's name must have")
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with OMP_NUM_THREADS=1")
     arguments = parser.parse_args()
+    clock = time.process_time if arguments.cpu_time else time.perf_counter
     transformers.logging.disable_progress_bar()
 
     print(f"{machine(arguments.device)}; medians of at least {arguments.rounds} alternating rounds\n")
@@ -223,9 +227,8 @@ def main() -> None:
             torch.manual_seed(0)
             with torch.device(arguments.device):
                 work = make()
-            print(
-                f"| {name} | {baseline} | {measure(work, backends, arguments.rounds, arguments.device)} |", flush=True
-            )
+            figures = measure(work, backends, arguments.rounds, arguments.device, clock)
+            print(f"| {name} | {baseline} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":
