@@ -15,15 +15,17 @@ def default_device() -> str:
     return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
 
 
-def medians(rivals: Sequence[Callable[[], object]], rounds: int, device: str) -> list[float]:
+def medians(
+    rivals: Sequence[Callable[[], object]], rounds: int, device: str, clock: Callable[[], float] = time.perf_counter
+) -> list[float]:
     """Seconds for each rival. The order is shuffled each round, so that none always follows the same other."""
     samples: list[list[float]] = [[] for _ in rivals]
     for turn in range(rounds + 1):
         for rival, own in random.Random(turn).sample(list(zip(rivals, samples, strict=True)), len(rivals)):
-            start = time.perf_counter()
+            start = clock()
             rival()
             torch.get_device_module(device).synchronize()
-            own.append(time.perf_counter() - start)
+            own.append(clock() - start)
     return [statistics.median(own[1:]) for own in samples]
 
 

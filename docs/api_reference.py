@@ -12,6 +12,7 @@ MODULES = [f"attn_registry{name}" for name in ("", ".toolkit", ".testing", ".ref
 #: Classes that are returned, and never imported by name.
 RETURNED = {
     "Handle": "attn_registry._integrations.handle",
+    "Usage": "attn_registry._integrations.recording",
     "ChosenBackend": "attn_registry._run.short_form",
     "Problem": "attn_registry._deploy.report",
     "Change": "attn_registry._deploy.report",

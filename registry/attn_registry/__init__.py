@@ -45,6 +45,7 @@ _ON_FIRST_USE = {
     "write_cache": "._run.write_cache",
     "merge_attention": "._run.merge",
     "get_attn_backend": "._run.short_form",
+    "scaled_dot_product_attention": "._integrations.drop_in",
     "enable": "._integrations.enable",
     "register_transformers": "._integrations.enable",
 }
@@ -56,6 +57,7 @@ if _TYPE_CHECKING:
     from ._deploy.flags import add_cli_args
     from ._deploy.graphs import ALLOWED_BACKENDS_PER_PHASE
     from ._deploy.report import Deployment
+    from ._integrations.drop_in import scaled_dot_product_attention
     from ._integrations.enable import enable, register_transformers
     from ._models.workload import model_specs
     from ._run.merge import merge_attention
@@ -140,6 +142,7 @@ __all__ = [
     "parse_component_map",
     "register_backend",
     "register_transformers",
+    "scaled_dot_product_attention",
     "select",
     "tune",
     "unregister_backend",
