@@ -1,6 +1,7 @@
-"""Check a server's launch flags, which follow --, before it starts."""
+"""Check an SGLang or vLLM command, which follows --, before it starts."""
 
 import argparse
+import re
 import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -13,42 +14,63 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--platform PLATFORM] [--strict] [--json] -- FLAGS"
-    parser.epilog = "FLAGS may be a whole command, as in: -- python -m sglang.launch_server --model-path MODEL --tp 8"
+    parser.usage = "%(prog)s [--platform PLATFORM] [--engine ENGINE] [--strict] [--json] [--redact] -- COMMAND"
+    parser.epilog = "COMMAND may be as in 'vllm serve MODEL -tp 8', inside docker run or bash -c, or its flags alone."
     parser.add_argument("--platform", help=SEVERAL_HELP)
+    parser.add_argument("--engine", help="sglang or vllm, for flags without their program (default: sglang)")
     parser.add_argument("--strict", action="store_true", help="fail where a value would be overridden, or is in doubt")
+    parser.add_argument("--redact", action="store_true", help="mask keys and tokens in JSON, as tables always do")
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
     from .._deploy.check import check_each
 
-    results = check_each(arguments.server_flags, several_platforms(arguments.platform), arguments.strict)
+    platforms = several_platforms(arguments.platform)
+    results = check_each(arguments.server_flags, platforms, arguments.strict, engine=arguments.engine)
 
     def show() -> None:
         for at, result in enumerate(results):
             print(end="\n" * bool(at))
             print_table(_rows(result))
-            if result.ok:
+            if words := result.to_dict(redact=True)["launch_args"]:
                 # Outside the table, which would wrap it.
-                print(printable(f"\nLaunch with: {shlex.join(result.launch_args)}"))
+                print(printable(f"\nLaunch with: {' '.join(map(_quoted, words))}"))
 
-    return Outcome([result.to_dict() for result in results], show, all(result.ok for result in results))
+    verdicts = {result.verdict for result in results}
+    answer = [result.to_dict(redact=arguments.redact) for result in results]
+    return Outcome(answer, show, verdicts == {"pass"}, unknown="fail" not in verdicts)
+
+
+def _quoted(word: str) -> str:
+    """A variable must still expand when the line is pasted."""
+    plain = "$" in word and re.fullmatch(r"([\w./:=@-]|\$\w|\$\{\w+(:-[\w./-]*)?\})+", word)
+    return f'"{word}"' if plain else shlex.quote(word)
 
 
 def _rows(result: "Deployment") -> Iterator[tuple[str, str]]:
     resolved, count = result.resolved, len(result.errors)
-    yield result.platform, "passed" if result.ok else f"failed, with {count} error{'s' * (count > 1)}"
-    for phase in ("prefill", "decode") if result.ok else ():
-        backend, variant = resolved[f"{phase}_backend"], resolved[f"{phase}_variant"]
-        yield (
-            phase.title(),
-            f"{backend}{f' ({variant})' if variant else ''}, CUDA graph {resolved[f'cuda_graph_{phase}']}",
-        )
+    verdicts = {"pass": "passed", "fail": f"failed, with {count} error{'s' * (count > 1)}", "unknown": "unknown"}
+    yield result.platform, verdicts[result.verdict]
     if result.ok:
-        cache = resolved["dtype"] if resolved["kv_cache_dtype"] == "auto" else resolved["kv_cache_dtype"]
-        yield "Cache", f"{cache}, pages of {resolved['page_size']}"
-    for label, items in (("Error", result.errors), ("Warning", result.warnings), ("Change", result.changes)):
-        yield from ((label, str(item)) for item in items)
+        yield "Engine", result.engine
+        yield from _settings(result)
+        yield from ((name, backend) for name, backend in resolved["component_attention_backends"].items())
+    yield from (("Error", str(each)) for each in result.errors)
+    yield from (("Unknown" if each in result.unknown else "Warning", str(each)) for each in result.warnings)
+    yield from (("Change", str(each)) for each in result.changes)
     if result.not_checked:
         yield "Not checked", " ".join(result.not_checked)
     yield from (("Assumed", each) for each in result.assumed)
+
+
+def _settings(result: "Deployment") -> Iterator[tuple[str, str]]:
+    resolved = result.resolved
+    if resolved["kv_cache_dtype"] is None:
+        yield "Attention", str(result.engine_backends["prefill"])
+        return
+    for phase, name in result.engine_backends.items():
+        variant, graph = resolved[f"{phase}_variant"], resolved[f"cuda_graph_{phase}"]
+        details = f" ({variant})" if variant not in (None, name) else ""
+        yield phase.title(), f"{name}{details}{f', CUDA graph {graph}' if graph else ''}"
+    cache = resolved["dtype"] if resolved["kv_cache_dtype"] == "auto" else resolved["kv_cache_dtype"]
+    yield "Cache", f"{cache}, pages of {resolved['page_size']}" if resolved["page_size"] else cache

@@ -1,1 +1,1 @@
-"""Checking a server's launch flags. The flags are SGLang's."""
+"""Checking a server's launch command. Each engine's flags, defaults and rules arrive through an entry point."""

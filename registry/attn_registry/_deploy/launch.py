@@ -1,66 +1,25 @@
-"""The flags that give a result, in the server's own spelling."""
+"""The flags as typed, with the changes that they need."""
 
-import json
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
-from .._data.rules import GraphOff
-from .candidates import PhaseCandidate
-from .flags import FLAGS, PHASES
-from .state import State
-from .values import switch
-
-# Spelt out whether or not they were given, so that the line does not lean on the server's defaults.
-_ALWAYS = ("dtype", "page_size")
+from .engine import Server
+from .masking import masked_words
+from .report import Findings
+from .user_flags import Entry, UserFlags, spelt
 
 
-def launch_args(
-    state: State,
-    chosen: Mapping[str, PhaseCandidate],
-    graphs: Mapping[str, Mapping[str, Any]],
-    components: Mapping[str, str],
-) -> list[str]:
-    stray = [words for words in state.user_flags.others if not words[0].startswith("-")]
-    words = [word for each in stray for word in each]
-    words += [*_plain(state), *_backends(chosen), *_graphs(graphs)]
-    if components:
-        words += ["--component-attention-backends", json.dumps(components, separators=(",", ":"))]
-    return words + [word for each in state.user_flags.others if each not in stray for word in _joined(each)]
-
-
-def _joined(words: list[str]) -> list[str]:
-    """A value that looks like a flag stays one only behind an equals sign."""
-    flag, *values = words
-    return (
-        [f"{flag}={values[0]}", *values[1:]]
-        if values and values[0][:1] == "-" and not values[0][1:2].isdigit()
-        else words
-    )
-
-
-def _plain(state: State) -> Iterator[str]:
-    changed = {change.flag for change in state.findings.changes}
-    for flag in FLAGS:
-        value = state.settings[flag.key]
-        if "cuda_graph" in flag.key or "attention_backend" in flag.key or value is None:
-            continue
-        if flag.read is switch:
-            yield from [flag.name] if value else [f"--no-{flag.name[2:]}"] if flag.default is None else []
-        elif flag.key in state.user_flags.values or flag.key in _ALWAYS or flag.name in changed:
-            yield from _joined([flag.name, str(value)])
-
-
-def _backends(chosen: Mapping[str, PhaseCandidate]) -> list[str]:
-    names = {phase: each.server_name or each.candidate.name for phase, each in chosen.items()}
-    if len(set(names.values())) == 1:
-        return ["--attention-backend", names["decode"]]
-    # The server applies some rules to this flag whatever the phases use, so it must not be left to its default.
-    base = min(PHASES, key=lambda phase: bool(chosen[phase].says(GraphOff)))
-    other = next(phase for phase in PHASES if phase != base)
-    return ["--attention-backend", names[base], f"--{other}-attention-backend", names[other]]
-
-
-def _graphs(graphs: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    if any(len(graph) > 1 for graph in graphs.values()):
-        return ["--cuda-graph-config", json.dumps(graphs, separators=(",", ":"), sort_keys=True)]
-    return [word for phase, graph in graphs.items() for word in (f"--cuda-graph-backend-{phase}", graph["backend"])]
+def launch_args(server: Server, user_flags: UserFlags, edits: Mapping[str, object], findings: Findings) -> list[str]:
+    """An edit of None drops its flag."""
+    entries = user_flags.entries
+    in_file = {entry.key for entry in user_flags.file_entries}
+    # The command line can override a file's flag, but not drop it.
+    if user_flags.file_unusable or any(key in in_file and value is None for key, value in edits.items()):
+        hidden = [Entry(tuple(masked_words(entry.words)), entry.key) for entry in user_flags.file_entries]
+        if hidden != user_flags.file_entries:
+            findings.warn("masked", "--config", "The file's secrets are masked in launch_args", "Fill them in")
+        entries = [new for entry in entries for new in (hidden if entry.key == "config" else [entry])]
+    edited = {flag.key: spelt(flag, edits[flag.key]) for flag in server.flags if flag.key in edits}
+    words: list[str] = []
+    for entry in entries:
+        words += edited.pop(str(entry.key), ()) if entry.key in edits else entry.words
+    return words + [word for added in edited.values() for word in added]

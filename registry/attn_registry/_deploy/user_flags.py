@@ -1,204 +1,251 @@
-"""What the user gave: a command line, a mapping or a namespace, over the file that it names."""
+"""What the user gave: a command's words, a mapping or a namespace, over the file that it names."""
 
-import argparse
 import difflib
 import json
-import math
-import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from .._data.errors import AttentionError
 from .._data.text import fold, shown
-from .command import read_command
-from .flags import BY_KEY, SKIP_SOFTMAX, Flag, flag_of, key_of
+from .engine import Flag, Server, flag_of
 from .report import Findings
+from .shell import expanded, is_flag, unexpanded
 from .values import sizes, switch
 
-FlagsLike: TypeAlias = str | Sequence[str] | Mapping[str, Any] | argparse.Namespace
-
-_COMPONENTS = "component_attention_backends"
-# The server's own flags that look like slips of ours.
-_LOOKALIKES = ("enable_mps", "enable_mm", "ep_size", "dcp", "cp_size")
 _ALSO_THE_SERVERS = ("half", "float", "bf16")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One flag with its values, or one word that stands alone."""
+
+    #: As typed, unless the server would not take that.
+    words: tuple[str, ...]
+    #: Of the `Flag` that it sets, if any.
+    key: str | None = None
 
 
 @dataclass
 class UserFlags:
-    #: Our flags by key, read.
+    entries: list[Entry] = field(default_factory=list)
+    #: The flags that the rules read, by key.
     values: dict[str, Any] = field(default_factory=dict)
-    #: Our flags whose value could not be read. Rules that depend on one say nothing.
+    #: What `--flag.NAME VALUE` set, by key and name.
+    parts: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: The keys whose value is wrong or unknown. Rules that depend on one say nothing.
     unreadable: set[str] = field(default_factory=set)
-    #: `--component-attention-backends.NAME` by name.
-    components: dict[str, Any] = field(default_factory=dict)
-    #: Everything else, as words for the server.
-    others: list[list[str]] = field(default_factory=list)
-    variables: dict[str, float] = field(default_factory=dict)
+    not_checked: list[str] = field(default_factory=list)
+    #: What the file of `--config` holds.
+    file_entries: list[Entry] = field(default_factory=list)
+    #: The server cannot read that file as it is.
+    file_unusable: bool = False
 
 
 def respelt(findings: Findings, flag: str, typed: str, spelling: str) -> None:
     findings.warn("spelling", flag, f"The server does not take {typed}, so launch_args has {spelling}")
 
 
-def read_user_flags(flags: FlagsLike, env: Mapping[str, str] | None, findings: Findings) -> UserFlags:
-    reader, variables = _Reader(findings), dict(os.environ if env is None else env)
-    if isinstance(flags, argparse.Namespace | Mapping):
-        reader.mapping(vars(flags) if isinstance(flags, argparse.Namespace) else flags)
-    elif isinstance(flags, Sequence):
-        try:
-            command = read_command(flags)
-        except AttentionError as error:
-            findings.error("command", "the command", str(error))
-        else:
-            variables |= command.variables
-            for name, words in command.flags:
-                reader.words(name, words)
-    else:
-        raise AttentionError(f"flags must be a list, a mapping or an argparse namespace, not {type(flags).__name__}.")
+class Reader:
+    """Reads one source of flags into `user_flags`."""
 
-    user_flags = reader.user_flags
-    if path := user_flags.values.pop("config", None):
-        below = _read_file(Path(os.path.expanduser(path)), findings)
-        typed = {key_of(words[0]) for words in user_flags.others}
-        user_flags.unreadable |= below.unreadable - user_flags.values.keys()
-        user_flags.values, user_flags.components = (
-            below.values | user_flags.values,
-            below.components | user_flags.components,
-        )
-        user_flags.others = [words for words in below.others if key_of(words[0]) not in typed] + user_flags.others
-    user_flags.variables = _read_variables(variables, findings)
-    return user_flags
+    def __init__(self, server: Server, findings: Findings, variables: Mapping[str, str], where: str = "") -> None:
+        self.server, self.findings, self.variables, self.where = server, findings, variables, where
+        self.user_flags = UserFlags()
 
+    def read_words(self, words: Sequence[str]) -> None:
+        for typed, values, joined in _groups(words):
+            name, dot, part = typed.partition(".")
+            spelling = self._spelling(name) if name else ""
+            flag = self.server.by_spelling.get(spelling)
+            if flag and (flag.dotted or not dot):
+                rest = self._modelled(flag, typed, spelling, part, values, joined)
+            else:
+                rest = self._other(typed, spelling, values, joined) if name else values
+            for word in rest:
+                self._alone(word, flag)
 
-def _read_file(path: Path, findings: Findings) -> UserFlags:
-    # Imported here, so that a check without a file does not pay for YAML.
-    from .._data.documents import read_document
-
-    reader = _Reader(findings, f"In {path}: ")
-    try:
-        content = read_document(path, "config file")
-        if not isinstance(content, Mapping | None):
-            raise AttentionError(f"The config file {path} must map flags to values, as in 'page-size: 64'.")
-    except (AttentionError, ValueError) as error:
-        findings.error("config", "--config", str(error))
-        return reader.user_flags
-    if content is None:
-        findings.warn("empty", "--config", f"The config file {path} holds no flags", "If that is meant, leave it out")
-    reader.mapping(content or {})
-    if reader.user_flags.values.pop("config", None):
-        findings.error("config", "--config", f"The config file {path} names another", "Merge the two")
-    odd = any(
-        not re.fullmatch(r"[a-z0-9][a-z0-9.-]*", str(key)) or value is None for key, value in (content or {}).items()
-    )
-    if odd or path.suffix not in (".yaml", ".yml"):
-        message = "The server reads only .yaml files, whose keys have hyphens and lower case, and that hold no null"
-        findings.warn("spelling", "--config", f"{message}, so launch_args has the file's flags instead")
-    return reader.user_flags
-
-
-def _read_variables(env: Mapping[str, str], findings: Findings) -> dict[str, float]:
-    found = {}
-    for name in SKIP_SOFTMAX.values():
-        try:
-            value = float(str(env.get(name) or "").strip() or 0)
-        except ValueError:
-            value = math.nan
-        if not 0 <= value < math.inf:
-            findings.error(
-                "value", name, f"{shown(env[name])} is not a valid float of at least 0", "Write a number, or unset it"
-            )
-        elif value:
-            found[name] = value
-    return found
-
-
-class _Reader:
-    def __init__(self, findings: Findings, where: str = "") -> None:
-        self.findings, self.where, self.user_flags = findings, where, UserFlags()
-
-    def words(self, typed: str, words: list[str]) -> None:
-        key, dot, component = typed.lstrip("-\u2013\u2014").partition(".")
-        flag, value = self._find(key)
-        if flag is None or (dot and flag.key != _COMPONENTS):
-            self._other([typed, *words] if typed else words)
-            return
-        spellings = (flag.name, *flag.aliases, "--no-dcp-replicate-q-proj")
-        if typed.partition(".")[0] not in spellings and typed not in flag.removed:
-            respelt(self.findings, flag.name, typed, flag.name)
-        if flag.read is switch and not words:
-            self._set(flag, key, value)
-        elif not words or (len(words) > 1 and flag.read is not sizes):
-            found = f"{len(words)}: {shown(words)}" if words else "none"
-            self.findings.error("value", flag.name, f"It takes one value, and has {found}", f"It is {flag.help}")
-            self.user_flags.unreadable.add(flag.key)
-        elif dot:
-            self.user_flags.components[component] = words[0]
-        else:
-            self._set(flag, key, words if flag.read is sizes else words[0])
-
-    def mapping(self, values: Mapping[Any, Any]) -> None:
+    def read_mapping(self, values: Mapping[Any, Any]) -> None:
         for typed, value in values.items():
-            key, dot, component = str(typed).strip().lstrip("-").partition(".")
-            flag, truth = self._find(key)
+            key, dot, part = str(typed).strip().lstrip("-").partition(".")
+            spelling = self._spelling(flag_of(fold(key)))
+            flag = self.server.by_spelling.get(spelling)
             if value is None:
                 continue
-            if flag is None or (dot and flag.key != _COMPONENTS):
-                if not re.fullmatch(r"[A-Za-z][\w-]*", key) or "=" in component:
-                    self.findings.error(
-                        "value", str(typed), f"{self.where}{shown(typed)} cannot be a flag's name", "Remove it"
-                    )
-                elif value is not False:
-                    self._other([flag_of(fold(key)) + dot + component, *_as_words(value)])
+            if not re.fullmatch(r"[A-Za-z][\w-]*", key) or "=" in part:
+                message = f"{self.where}{shown(typed)} cannot be a flag's name"
+                self.findings.error("value", str(typed), message, "Remove it")
+            elif flag is None or (dot and not flag.dotted):
+                if value is not False:
+                    self._other(spelling + dot + part, spelling, _as_words(value), joined=False, whole=True)
             elif dot:
-                self.user_flags.components[component] = value
-            elif truth or value is True:
-                self._set(flag, key, value if truth else False)
+                self.user_flags.parts.setdefault(flag.key, {})[part] = value
+                self.user_flags.entries.append(Entry((f"{flag.name}.{part}", *_as_words(value))))
+            elif not spelling.startswith("--no-") or value is True:
+                self._set(flag, spelling, False if spelling.startswith("--no-") else value)
+                self.user_flags.entries.append(Entry(spelt(flag, self._value(flag, value)), flag.key))
 
-    def _find(self, key: str) -> tuple[Flag | None, bool]:
-        """The flag, and False if this is its negation."""
-        return (
-            (BY_KEY["dcp_replicate_q_proj"], False)
-            if fold(key) == "no_dcp_replicate_q_proj"
-            else (BY_KEY.get(fold(key)), True)
-        )
+    def _value(self, flag: Flag, typed: object) -> object:
+        return self.user_flags.values.get(flag.key, typed)
 
-    def _set(self, flag: Flag, key: str, typed: object) -> None:
+    def _spelling(self, typed: str) -> str:
+        """The flag that the server, or failing that a reader, would take it for."""
+        known = self.server.by_spelling.keys() | self.server.arities.keys() | self.server.retired.keys()
+        if typed in known:
+            return typed
+        plain = flag_of(fold(typed.lstrip("-\u2013\u2014")))
+        # The server takes an unambiguous prefix for the whole flag.
+        longer = [name for name in self.server.arities if name.startswith(plain)]
+        meanings = {self.server.by_spelling.get(name, name) for name in longer}
+        return longer[0] if plain not in known and len(meanings) == 1 and typed[1:2] == "-" else plain
+
+    def _takes(self, typed: str, spelling: str) -> bool:
+        return spelling.startswith(re.sub("_", "-", typed) if self.server.underscores else typed)
+
+    def _modelled(self, flag: Flag, typed: str, spelling: str, part: str, values: list[str], joined: bool) -> list[str]:
+        """Returns the words that are not the flag's own."""
+        if flag.read is switch:
+            count = int(joined or fold("".join(values[:1])) in ("true", "false", "yes", "no", "on", "off", "0", "1"))
+        elif not values:
+            self.findings.error("value", flag.name, "It takes one value, and has none", f"It is {flag.help}")
+            self.user_flags.unreadable.add(flag.key)
+            return []
+        else:
+            count = len(values) if flag.read is sizes else 1
+        own, name = values[:count], typed.partition(".")[0]
+        if not self._takes(name, spelling):
+            respelt(self.findings, flag.name, name, flag.name)
+            typed = spelling + typed[len(name) :]
+        words, known = _typed(typed, own, joined), [expanded(word, self.variables) for word in own]
+        if part:
+            self.user_flags.parts.setdefault(flag.key, {})[part] = _json_or_text(known[0])
+            if unexpanded(known[0]):
+                self._unknown_value(flag, known[0])
+        else:
+            value = known if flag.read is sizes else known[0] if known else not spelling.startswith("--no-")
+            words = words if (other := self._set(flag, spelling, value)) is None else other
+        self.user_flags.entries.append(Entry(words, None if part else flag.key))
+        return values[count:]
+
+    def _set(self, flag: Flag, spelling: str, typed: object) -> tuple[str, ...] | None:
+        """Returns other words for it, if the server would not take it as typed."""
+        removed = spelling in flag.removed and spelling != flag.name
+        if removed and typed:
+            message = f"{self.server.title} no longer has it, so launch_args has {flag.name}"
+            self.findings.warn("spelling", spelling, message)
+        if any(map(unexpanded, typed if isinstance(typed, list) else [typed])):
+            self._unknown_value(flag, typed)
+            return spelt(flag, typed) if removed else None
         try:
             value = flag.read(flag.key, typed)
         except AttentionError as error:
             self.findings.error("value", flag.name, f"{self.where}{error}", f"It is {flag.help}")
             self.user_flags.unreadable.add(flag.key)
-            return
-        if flag_of(fold(key)) in flag.removed and value:
-            self.findings.warn(
-                "spelling", flag_of(fold(key)), "It was removed in SGLang 1.0, so launch_args has its successor"
-            )
+            return None
+        if (earlier := self._value(flag, value)) != value:
+            message = f"{self.where}It is given twice: {shown(value)} wins over {shown(earlier)}"
+            self.findings.warn("repeated", flag.name, message)
+        self.user_flags.values[flag.key] = value
         if isinstance(typed, str) and flag.read is switch:
             respelt(self.findings, flag.name, "a value after it", "the switch alone")
-        elif isinstance(typed, str) and isinstance(value, str) and typed != value and typed not in _ALSO_THE_SERVERS:
+            return spelt(flag, value)
+        if isinstance(typed, str) and isinstance(value, str) and typed != value and typed not in _ALSO_THE_SERVERS:
             respelt(self.findings, flag.name, repr(typed), repr(value))
-        if (earlier := self.user_flags.values.get(flag.key, value)) != value:
-            self.findings.warn(
-                "repeated", flag.name, f"{self.where}It is given twice: {shown(value)} wins over {shown(earlier)}"
-            )
-        self.user_flags.values[flag.key] = value
+            return spelt(flag, value)
+        return spelt(flag, value) if removed else None
 
-    def _other(self, words: list[str]) -> None:
-        self.user_flags.others.append(words)
-        key = key_of(words[0])[:100]
-        if not words[0].startswith("-") or key in _LOOKALIKES:
-            return
-        # The server takes an unambiguous prefix for the whole flag.
-        near = [name for name in BY_KEY if len(key) > 5 and name.startswith(key)][:1]
-        near = near or difflib.get_close_matches(key, BY_KEY, n=1, cutoff=0.85)
-        if near and not key.endswith(f"_{near[0]}"):
-            hint = f"Did you mean {BY_KEY[near[0]].name}?"
-            self.findings.doubt(
-                "near_miss", words[0], f"{self.where}It is not checked, but is close to a flag that is", hint
-            )
+    def _unknown_value(self, flag: Flag, typed: object) -> None:
+        self.user_flags.unreadable.add(flag.key)
+        self.user_flags.values.pop(flag.key, None)
+        if flag.decisive:
+            message = f"{self.where}Its value {shown(typed)} is known only when the command runs"
+            self.findings.unknown("unexpanded", flag.name, message, "Write the value itself")
+        else:
+            self.findings.assumed.append(f"{flag.name} gets a valid value")
+
+    def _other(self, typed: str, spelling: str, values: list[str], joined: bool, whole: bool = False) -> list[str]:
+        arity = "+" if whole else "=" if joined or "." in typed else self.server.arities.get(spelling, "+")
+        own = values[: {"": 0, "=": 1}.get(arity)]
+        name = typed.partition(".")[0]
+        if spelling in self.server.retired:
+            successor = self.server.retired[spelling]
+            message = f"{self.server.title} no longer has it, so launch_args has {' '.join(successor) or 'dropped it'}"
+            self.findings.warn("spelling", spelling, message)
+            self.user_flags.entries.append(Entry(successor))
+            return values[joined:]
+        if spelling in self.server.arities and not self._takes(name, spelling):
+            respelt(self.findings, spelling, name, spelling)
+            typed = spelling + typed[len(name) :]
+        self.user_flags.entries.append(Entry(_typed(typed, own, joined)))
+        self.user_flags.not_checked.append(typed)
+        self._judge(typed, spelling)
+        return values[len(own) :]
+
+    def _judge(self, typed: str, spelling: str) -> None:
+        """A flag without a rule."""
+        server, findings = self.server, self.findings
+        absent = spelling not in server.arities
+        near = difflib.get_close_matches(spelling[:100], server.by_spelling, n=1, cutoff=0.87) if absent else []
+        if near and not spelling.endswith(near[0][1:]):
+            message = f"{self.where}It is not checked, but is close to a flag that is"
+            report = findings.unknown if server.arities else findings.doubt
+            report("near_miss", typed, message, f"Did you mean {server.by_spelling[near[0]].name}?")
+        elif server.unmodelled(spelling):
+            cause = f"{server.title} does not have it" if absent and server.arities else "there is no rule for it here"
+            message = f"{self.where}It bears on attention, and {cause}"
+            findings.unknown("unmodelled", typed, message, "Leave it out to check the rest")
+        elif absent and server.arities:
+            hint = "Drop it, unless your release or a plugin has it"
+            findings.warn("no_such_flag", typed, f"{self.where}{server.title} has no such flag", hint)
+
+    def _alone(self, word: str, after: Flag | None) -> None:
+        key = self.server.model_key
+        model = next(flag for flag in self.server.flags if flag.key == key)
+        first = key not in {*self.user_flags.values, *self.user_flags.unreadable}
+        self.user_flags.entries.append(Entry((word,)))
+        if first and (len(self.user_flags.entries) == 1 or "/" in word):
+            self._set(model, model.name, expanded(word, self.variables))
+        elif unexpanded(word):
+            message = f"{shown(word)} may stand for more flags"
+            self.findings.unknown("unexpanded", "the command", message, "Write them out")
+        elif after:
+            message = f"It takes {'no' if after.read is switch else 'one'} value, and {shown(word)} is left over"
+            self.findings.error("value", after.name, message, f"It is {after.help}")
+        else:
+            self.findings.warn("stray", "the command", "A word in it belongs to no flag", "Check its quotes")
+
+
+def spelt(flag: Flag, value: object) -> tuple[str, ...]:
+    """The words that give a flag this value."""
+    if value is None or (flag.read is switch and not value):
+        return (f"--no-{flag.name[2:]}",) if flag.negatable and value is False else ()
+    return _typed(flag.name, _as_words(value), joined=False)
+
+
+def _typed(name: str, values: Sequence[str], joined: bool) -> tuple[str, ...]:
+    """A value that looks like a flag stays one only behind an equals sign."""
+    return (f"{name}={values[0]}", *values[1:]) if values and (joined or is_flag(values[0])) else (name, *values)
+
+
+def _groups(words: Sequence[str]) -> Iterator[tuple[str, list[str], bool]]:
+    """Each flag, the words after it, and whether the first came after "=". Words before any flag come under ""."""
+    group: tuple[str, list[str], bool] = ("", [], False)
+    for word in words:
+        if is_flag(word):
+            yield group
+            name, equals, value = word.partition("=")
+            group = name, [value] if equals else [], bool(equals)
+        elif word != "--":
+            group[1].append(word)
+    yield group
+
+
+def _json_or_text(word: str) -> object:
+    try:
+        return json.loads(word.lower() if word in ("True", "False") else word)
+    except (ValueError, RecursionError):
+        return word
 
 
 def _as_words(value: object) -> list[str]:
