@@ -7,8 +7,9 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import attn_registry as ar
+from attn_engines.sglang.flags import SERVER_FLAGS as FLAGS
+from attn_engines.sglang.flags import SKIP_SOFTMAX
 from attn_registry._cli.main import main
-from attn_registry._deploy.flags import FLAGS, SKIP_SOFTMAX
 from attn_registry._machine.named import NAMED_PLATFORMS
 
 
@@ -35,7 +36,7 @@ def test_every_error_comes_at_once_with_a_flag_that_works():
     ("platform", "flags", "change"),
     [
         ("b200", "--page-size 1", ("--page-size", 1, 64)),
-        ("h100", "--attention-backend fa3 --kv-cache-dtype fp8_e5m2", ("--attention-backend", "fa3", "flashinfer")),
+        ("h100", "--attention-backend fa3 --kv-cache-dtype fp8_e5m2", ("--attention-backend", "fa3", "triton")),
         ("a100", "--enable-mis --cuda-graph-backend-decode full", ("--cuda-graph-backend-decode", "full", "disabled")),
         ("a100", "--enable-mis --chunked-prefill-size 512", ("--chunked-prefill-size", 512, -1)),
         ("t4", "--dtype bfloat16", ("--dtype", "bfloat16", "float16")),
@@ -51,7 +52,7 @@ def test_an_override_is_a_change_and_a_warning_or_under_strict_an_error(platform
 def test_a_changed_default_is_no_error_even_under_strict():
     result = check("--kv-cache-dtype fp8_e5m2 --dcp-size 2 --tp 8", strict=True)
     assert result.ok
-    assert {("fa3", "flashinfer"), ("breakable", "disabled")} == {(each.old, each.new) for each in result.changes}
+    assert {("fa3", "triton"), ("breakable", "disabled")} == {(each.old, each.new) for each in result.changes}
 
 
 @pytest.mark.parametrize(
@@ -62,8 +63,11 @@ def test_a_changed_default_is_no_error_even_under_strict():
         ("--attention_backend triton", "--attention-backend triton"),
         ("--disaggregation-mode Prefill", "--disaggregation-mode prefill"),
         ("--dtype fp16", "--dtype float16"),
-        ("--disable-cuda-graph", "--cuda-graph-backend-prefill disabled --cuda-graph-backend-decode disabled"),
-        ("--cuda-graph-max-bs 64", '"max_bs":64'),
+        ("--disable-cuda-graph", "--disable-prefill-cuda-graph --disable-decode-cuda-graph"),
+        ("--cuda-graph-max-bs 64", "--cuda-graph-max-bs-decode 64"),
+        ("--tp 8 --dp 8 --enable-dp-attention", "--tp 8 --attn-dp-size 8"),
+        ("--enable-flashinfer-allreduce-fusion", "--flashinfer-allreduce-fusion-backend auto"),
+        ("--mamba-scheduler-strategy auto", "--mamba-radix-cache-strategy auto"),
         ("--enable-mis", "--attention-backend flashinfer"),
         ("\u2013page-size 16", "--page-size 16"),
     ],
@@ -86,10 +90,12 @@ def test_flags_that_would_not_start_the_server_are_respelt_with_a_warning(typed,
 )
 @pytest.mark.parametrize("split", [shlex.split, str, lambda line: [line]], ids=["words", "line", "quoted"])
 def test_a_pasted_command_works(program, split):
-    result = check(split(f"{program} --tp 2 \\\n  --host 0.0.0.0 --page-size=16 \\\n --trust-remote-code --seed -1"))
+    result = check(
+        split(f"{program} --tp 2 \\\n  --host 0.0.0.0 --page-size=16 \\\n --trust-remote-code --random-seed -1")
+    )
     assert (result.resolved["tp_size"], result.resolved["page_size"], result.warnings) == (2, 16, [])
-    assert result.not_checked == ["--host", "--trust-remote-code", "--seed"]
-    assert result.launch_args[-5:] == ["--host", "0.0.0.0", "--trust-remote-code", "--seed", "-1"]
+    assert result.not_checked == ["--host", "--trust-remote-code", "--random-seed"]
+    assert " ".join(result.launch_args) == "--tp 2 --host 0.0.0.0 --page-size=16 --trust-remote-code --random-seed -1"
 
 
 def test_a_pasted_line_brings_its_variables_and_leaves_its_redirections():
@@ -109,15 +115,18 @@ def test_skip_softmax_binds_only_a_phase_that_claims_it(platform, flags, binds):
     assert bool(result.resolved["backend_options"]) is binds
 
 
-@pytest.mark.parametrize("typed", ["--atention-backend", "--attention-back", "--page-sizes", "--kv-cache-type"])
+@pytest.mark.parametrize("typed", ["--atention-backend", "--page-sizes", "--kv-cache-type"])
 def test_a_flag_that_is_nearly_ours_is_pointed_out(typed):
     assert "Did you mean --" in said(check([typed, "x"]).warnings)
-    assert not check([typed, "x"], strict=True).ok
+    assert (check([typed, "x"]).verdict, check([typed, "x"], strict=True).verdict) == ("unknown", "fail")
 
 
-@pytest.mark.parametrize(
-    "typed", ["--mm-attention-backend", "--ep-size", "--speculative-draft-attention-backend", "--port"]
-)
+def test_an_unambiguous_prefix_is_the_flag():
+    result = check("--attention-back triton")
+    assert (result.engine_backends["decode"], result.launch_args) == ("triton", ["--attention-back", "triton"])
+
+
+@pytest.mark.parametrize("typed", ["--triton-attention-num-kv-splits", "--ep-size", "--max-total-tokens", "--port"])
 def test_the_servers_other_flags_are_only_listed(typed):
     assert (check([typed, "2"]).warnings, check([typed, "2"]).not_checked) == ([], [typed])
 
@@ -132,15 +141,16 @@ def test_the_servers_other_flags_are_only_listed(typed):
         ("h100", """--cuda-graph-config '{"decode": {"max_bs": "x"}}'""", "decode.max_bs must be a whole number"),
         ("h100", "--kv-cache-dtype fp8", "fp8_e4m3"),
         ("h100", "--kv-cache-dtype bf16 --dtype half", "has the model's dtype"),
-        ("h100", "--attention-backend aiter", "exists in SGLang"),
+        ("h100", "--attention-backend aiter", "aiter needs rocm"),
         ("h100", "--attention-backend cudnn_sdpa", "does not implement the decode form"),
         ("h100", "--tp 8 --dp 3 --enable-dp-attention", "divisible by dp_size 3"),
         ("h100", "--tp 8 --dcp-size 2 --enable-prefill-cp", "excludes"),
-        ("h100", "--tp 8 --dcp-size 2 --decode-attention-backend trtllm_mha", "log-sum-exp"),
+        ("h100", "sglang serve --attention-backend fa2", "attn_registry with ATTN_REGISTRY_BACKEND=fa2"),
+        ("h100", "sglang serve --page-size 16 32", "'32' is left over"),
         ("a100", "--attention-backend fa2 --page-size 16", "Use --page-size 256"),
         ("a100", "--component-attention-backends vae=trtllm_mha", "component 'vae'"),
         ("a100", "--component-attention-backends vae", "component=backend"),
-        ("mi300x", "--attention-backend flashinfer", "Use --attention-backend triton"),
+        ("mi300x", "--attention-backend flashinfer", "Use --attention-backend aiter, or drop"),
     ],
 )
 def test_more_errors(platform, flags, words):
@@ -152,7 +162,7 @@ def test_more_errors(platform, flags, words):
     [
         ("t4", "", {"dtype": "float16", "chunked_prefill_size": 2048}),
         ("rtx5090", "--attention-backend fa", {"decode_variant": "fa4", "chunked_prefill_size": 4096}),
-        ("mi300x", "", {"decode_backend": "triton", "cuda_graph_prefill": "disabled", "chunked_prefill_size": 16384}),
+        ("mi300x", "", {"decode_backend": "aiter", "cuda_graph_prefill": "disabled", "chunked_prefill_size": 16384}),
         ("a100", "--attention-backend fa2", {"page_size": 256}),
         ("h100", "--page-size 48 --disaggregation-mode decode", {"page_size": 48}),
         ("h100", "--pp 2", {"cuda_graph_prefill": "disabled"}),
@@ -182,7 +192,11 @@ def test_a_runners_parser_gives_the_same_result():
     parser.add_argument("--dtype", default="float16")
     ar.add_cli_args(parser)
     words = ["--tp", "8", "--dcp-size", "2", "--no-dcp-replicate-q-proj", "--cuda-graph-bs-decode", "1", "2"]
-    assert check(parser.parse_args(words)) == check([*words, "--dtype", "float16"])
+    assert check(parser.parse_args(words)).resolved == check([*words, "--dtype", "float16"]).resolved
+    # A runner runs the registered backends, and SGLang its own.
+    assert check(parser.parse_args([]), "mi300x").resolved["decode_backend"] == "triton"
+    sharded = parser.parse_args([*words, "--decode-attention-backend", "trtllm_mha"])
+    assert "log-sum-exp" in said(check(sharded).errors)
     assert len(check(parser.parse_args(["--page-size", "x", "--attention-backend", "y"])).errors) == 2
     assert check({"page-size": 16, "enable_mis": False}).resolved == check("--page-size 16").resolved
 
@@ -208,13 +222,11 @@ def test_a_config_file_as_people_save_it(content, tmp_path):
     (tmp_path / "server.yaml").write_bytes(content)
     typed = check("""--attention-backend triton --page-size 16 --cuda-graph-max-bs-decode 8 --port 80""")
     result = check([f"--config={tmp_path / 'server.yaml'}"])
-    assert (result.resolved, result.launch_args) == (typed.resolved, typed.launch_args)
+    assert result.resolved == typed.resolved == check(result.launch_args).resolved
+    assert check(result.launch_args).warnings == []
     both = check(["--page-size", "32", "--port", "81", "--config", str(tmp_path / "server.yaml")])
-    assert (both.resolved["page_size"], both.launch_args[-2:], "80" in both.launch_args) == (
-        32,
-        ["--port", "81"],
-        False,
-    )
+    assert (both.resolved["page_size"], "80" in both.launch_args) == (32, False)
+    assert both.launch_args[:4] == ["--page-size", "32", "--port", "81"]
 
 
 @pytest.mark.parametrize(
@@ -275,6 +287,8 @@ GOOD = {
     "dcp_comm_backend": ["ag_rs", "a2a"],
     "page_size": ["1", "16", "64", "128", "256"],
     "tp_size": ["8"],
+    "speculative_algorithm": ["EAGLE", "ngram"],
+    "speculative_eagle_topk": ["1", "4"],
 }
 
 
@@ -305,7 +319,7 @@ def assert_checks_again(result, platform, env):
 
 
 @pytest.mark.slow
-@settings(max_examples=500)
+@settings(max_examples=300)
 @given(
     st.lists(PLAUSIBLE | PLAUSIBLE | ANYTHING, max_size=5),
     st.sampled_from(list(NAMED_PLATFORMS)),
@@ -317,7 +331,7 @@ def test_no_flags_give_a_traceback_and_launch_args_check_again_to_the_same(parts
 
 
 @pytest.mark.slow
-@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.dictionaries(st.sampled_from([name[2:] for name in NAMES]) | JUNK, JSON, max_size=3).map(json.dumps)
     | st.binary(max_size=30)

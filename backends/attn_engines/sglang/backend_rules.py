@@ -25,7 +25,9 @@ def _hardware(phase: Phase) -> Iterator[Refuse]:
     if _family(phase) not in (9, 10, 12):
         verb = "requires" if phase.name == "prefill" else "is only supported on"
         found = phase.platform.hardware
-        yield Refuse(f"TRTLLM MHA backend for {phase.name} {verb} SM90, SM10x or SM12x, so trtllm_mha cannot run on {found}")
+        yield Refuse(
+            f"TRTLLM MHA backend for {phase.name} {verb} SM90, SM10x or SM12x, so trtllm_mha cannot run on {found}"
+        )
 
 
 def _sm120_prefill(phase: Phase) -> Iterator[Refuse]:

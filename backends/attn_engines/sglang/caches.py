@@ -15,10 +15,14 @@ _CACHE = "--kv-cache-dtype"
 _HINT = f"Use {_CACHE} {listed(('auto', *FP8_DTYPES))}"
 
 
+def has_mxfp4_weights(launch: Launch) -> bool:
+    quantization = launch.model.config.get("quantization_config")
+    return isinstance(quantization, Mapping) and quantization.get("quant_method") == "mxfp4"
+
+
 def resolve_dtype(launch: Launch, *, runner: bool) -> None:
     settings, platform, model = launch.settings, launch.platform, launch.model
-    quantization = model.config.get("quantization_config")
-    if model.model_type == "gpt_oss" and isinstance(quantization, Mapping) and quantization.get("quant_method") == "mxfp4":
+    if model.model_type == "gpt_oss" and has_mxfp4_weights(launch):
         settings["dtype"] = "bfloat16" if settings["dtype"] == "auto" else settings["dtype"]
         launch.change("dtype", "bfloat16", "its mxfp4 weights need that")
     elif settings["dtype"] == "auto":
@@ -48,7 +52,9 @@ def choose_for_nvfp4(launch: Launch) -> None:
     able = ("trtllm_mha", "flashinfer") if launch.family == 10 else ("flashinfer",)
     prefill, decode = backend_of(launch, "prefill") or able[0], settings[f"decode_{BASE}"] or "trtllm_mha"
     if prefill not in able or decode != "trtllm_mha":
-        message = f"An nvfp4 cache takes {listed(able)} for prefill and trtllm_mha for decode, not {prefill} and {decode}"
+        message = (
+            f"An nvfp4 cache takes {listed(able)} for prefill and trtllm_mha for decode, not {prefill} and {decode}"
+        )
         launch.refuse("kv_dtype", _CACHE, message, _HINT)
     settings |= {f"prefill_{BASE}": prefill, f"decode_{BASE}": decode}
     if launch.family == 10 and (settings["disaggregation_mode"] != "null" or settings["enable_hierarchical_cache"]):

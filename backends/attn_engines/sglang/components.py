@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from attn_registry import AttentionError, Selection
+from attn_registry import AttentionError, Hardware, Selection
 from attn_registry._data.selection import Verdict
 from attn_registry._deploy.kernels import Kernel, choose, sm
 from attn_registry._deploy.state import Launch
@@ -12,7 +12,7 @@ from attn_registry._select.request import capture_request
 from attn_registry._select.select import cached_decision
 
 _KEY, _FLAG = "component_attention_backends", "--component-attention-backends"
-_VISION = {
+_VISION: dict[str, tuple[Hardware | str, ...]] = {
     "fa3": (sm(8, 9),),
     "fa4": (sm(8, 9, 10, 11, 12),),
     "flashinfer_cudnn": ("cuda",),
@@ -32,7 +32,8 @@ def check_vision_backend(launch: Launch) -> None:
 
 def check_components(launch: Launch, *, runner: bool) -> None:
     """A runner's map of registered backends. Each entry, and each such part of the model, must find one."""
-    sources, chains = (launch.settings[_KEY], launch.user_flags.parts.get(_KEY)), {}
+    sources = launch.settings[_KEY], launch.user_flags.parts.get(_KEY)
+    chains: dict[str, Chain] = {}
     if any(sources) and launch.engine_named:
         message = "Only SGLang's server for diffusion models has it"
         launch.findings.error("components", _FLAG, message, "For a vision tower, use --mm-attention-backend")
@@ -62,7 +63,9 @@ def _component_layers(launch: Launch, chains: Mapping[str, Chain]) -> Iterator[t
     plain = ASSUMED.layers[0].spec.replace(causal=False, num_kv_heads=32)
     for key in (each for each in chains if each not in used):
         component, _, role = key.partition(".")
-        launch.findings.assumed.append(f"the component '{component}' exists, and has plain dense layers of head size 128")
+        launch.findings.assumed.append(
+            f"the component '{component}' exists, and has plain dense layers of head size 128"
+        )
         yield Layer(plain, 1, component, "cross" if role.endswith("cross") else "self"), key
 
 

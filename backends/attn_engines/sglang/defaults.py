@@ -54,7 +54,9 @@ def deterministic(launch: Launch) -> None:
     if settings[BASE] is None:
         fits = not deepseek and all(layer.latent or flashinfer_has(layer) for layer in launch.layers)
         blackwell = "flashinfer" if fits else "triton"
-        settings[BASE] = "triton" if launch.platform.kind == "rocm" else blackwell if launch.family in (10, 12) else "fa3"
+        settings[BASE] = (
+            "triton" if launch.platform.kind == "rocm" else blackwell if launch.family in (10, 12) else "fa3"
+        )
     for key in KEYS:
         allowed = _KEEP_PREFIXES if deepseek and key == BASE else _DETERMINISTIC
         if (name := settings[key]) not in (None, *allowed) and not (name == "aiter" and _aiter_serves(launch, key)):

@@ -17,14 +17,21 @@ _ALIASES = {"fa3": "fa", "fa4": "fa", "cudnn_sdpa": "torch_cudnn_sdpa"}
 _RING = ("fa", "sage_attn", "aiter")
 _FLOATS = (*HALF, "float32")
 # Each needs a package of its own, and a model that takes it.
-_SPARSE = {
+_SPARSE: dict[str, Hardware | str] = {
     **dict.fromkeys(("sliding_tile_attn", "video_sparse_attn", "sparse_video_gen_2_attn", "vmoba_attn"), "cuda"),
     **dict.fromkeys(("sla_attn", "sage_sla_attn", "sol_attn", "cube_sparse_attn", "video_sparse_attn_h3"), "cuda"),
     "hybrid_window_attn_h3": Hardware("cuda", sm=(80, 86, 89, 90, 100, 103, 120)),
     "sparge_attn": sm(8, 9),
     "subblock_sparse_attn": Hardware("cuda", sm=(90, 100, 120)),
 }
-_OTHER_DEVICES = ("laser_attn", "ascend_sparse_attn", "block_sparse_attn", "rain_fusion_attn", "amx_attn", "no_attention")
+_OTHER_DEVICES = (
+    "laser_attn",
+    "ascend_sparse_attn",
+    "block_sparse_attn",
+    "rain_fusion_attn",
+    "amx_attn",
+    "no_attention",
+)
 _OWN_PACKAGE = (*_SPARSE, "sage_attn", "sage_attn_3", "fa2")
 
 
@@ -64,11 +71,11 @@ def _name(launch: Launch, flag: str, typed: object) -> str | None:
 
 def _entries(launch: Launch) -> dict[str, object]:
     given = launch.settings["component_attention_backends"] or {}
-    if isinstance(given, str):
+    if isinstance(typed := given, str):
         try:
-            given = dict(json.loads(given))
+            given = dict(json.loads(typed))
         except (ValueError, TypeError, RecursionError):
-            given = {key: value for key, _, value in (each.partition("=") for each in given.split(",") if each.strip())}
+            given = {key: value for key, _, value in (each.partition("=") for each in typed.split(",") if each.strip())}
     if not isinstance(given, Mapping) or not all(given.values()):
         launch.findings.error("value", _MAP, "It must use component=backend entries", "Write as in vae=torch_sdpa")
         given = {}
@@ -150,7 +157,9 @@ def _rules(launch: Launch) -> None:
     chosen: dict[str, str | None] = {}
     for layer in layers:
         component = layer.component or "transformer"
-        keys = [f"{each}{role}" for role in (f".{layer.role}", "") for each in (component, component.removesuffix("_2"))]
+        keys = [
+            f"{each}{role}" for role in (f".{layer.role}", "") for each in (component, component.removesuffix("_2"))
+        ]
         own = next((entries[key] for key in keys if key in entries), None)
         strict = bool(own) or component.startswith(DENOISERS)
         found = _serve(launch, layer, own or name, _MAP if own else _BACKEND, strict=strict)

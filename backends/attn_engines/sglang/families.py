@@ -7,13 +7,36 @@ from attn_registry._deploy.engine import PHASES, flag_of
 from attn_registry._deploy.state import Launch
 
 from . import sparse
+from .caches import has_mxfp4_weights
 from .defaults import default_backend
 from .names import BASE, backend_of, key_for, none_set
 
 #: The server has rules for these that are not written down here.
 UNMODELLED = frozenset(
     """
-    """.split()
+    BailingMoeV3ForCausalLM BailingMoeV3VLForConditionalGeneration BeamForCausalLM DeepseekV4ForCausalLM
+    DiffusionGemmaForBlockDiffusion Dots3NoteForCausalLM EmbeddingGemma2Model EmbeddingNemotron3Model ErgoForCausalLM
+    Ernie5_5_MoeForCausalLM FlintForCausalLM GigaChat35ForCausalLM GigaChat35ForCausalLMNextN GigaChat4ForCausalLM
+    GigaChat4ForCausalLMNextN Glm5NextForConditionalGeneration HYV4FlashForConditionalGeneration HYV4ForCausalLM
+    HYV4ForCausalLMNextN IQuestQ1ForCausalLM IQuestQ1MTP Inkling2ForConditionalGeneration
+    Inkling2LoopForConditionalGeneration InklingForConditionalGeneration InklingForConditionalGenerationMTP
+    InternS2MobiusForConditionalGeneration KimiK31ForConditionalGeneration KimiK3ForConditionalGeneration
+    Lfm3AudioForConditionalGeneration Lfm3ForCausalLM Lfm3OmniForConditionalGeneration Lfm3VlForConditionalGeneration
+    LongcatFlashForCausalLMNextN MiniCPMSALAForCausalLM MiniMaxM3SparseForCausalLM
+    MiniMaxM3SparseForConditionalGeneration Mistral3ForSequenceClassification MossVLForConditionalGeneration
+    MuseGlimmerForCausalLM MuseGlimmerForConditionalGeneration MuseSparkForConditionalGeneration NemotronForDecision
+    NemotronLabsDiffusionModel Qwen4ExpForConditionalGeneration Step5ForCausalLM Step5ForConditionalGeneration
+    UnlimitedOCRV2ForCausalLM Xing4_0ForCausalLM ZayaForCausalLM
+    """.split()  # noqa: SIM905
+)
+#: Its rules for these leave the choice of backend and the page size alone.
+UNAFFECTED = frozenset(
+    """
+    Cohere2MoeForCausalLM Cohere2VisionForConditionalGeneration Ernie4_5_VLMoeForConditionalGeneration
+    Gemma2ForCausalLM Gemma3ForCausalLM Gemma3ForConditionalGeneration Gemma3nForCausalLM
+    Gemma3nForConditionalGeneration Glm4MoeForCausalLM MiniCPMForCausalLM MiniMaxM2ForCausalLM Qwen3MoeForCausalLM
+    Qwen3_5ForCausalLM Qwen3_5MoeForCausalLM
+    """.split()  # noqa: SIM905
 )
 
 
@@ -54,6 +77,9 @@ def _gpt_oss(launch: Launch) -> None:
     if none_set(launch):
         _set_default(launch, _with_sinks_or_chunks(launch))
     _allow(launch, ("triton", "trtllm_mha", "fa3", "fa4", "aiter", "intel_amx"), each_phase=True)
+    if has_mxfp4_weights(launch) and launch.platform.arch not in (None, "gfx950"):
+        message = "Apart from attention: on ROCm, SGLang loads mxfp4 weights only on gfx950"
+        launch.findings.warn("weights", "--model-path", message, "Use a bfloat16 checkpoint")
 
 
 def _llama4(launch: Launch) -> None:
@@ -118,7 +144,9 @@ def _nemotron_h(launch: Launch) -> None:
     settings = launch.settings
     if launch.family < 10 or not none_set(launch):
         return
-    if launch.family == 10 and (not settings["speculative_algorithm"] or settings["speculative_eagle_topk"] in (None, 1)):
+    if launch.family == 10 and (
+        not settings["speculative_algorithm"] or settings["speculative_eagle_topk"] in (None, 1)
+    ):
         _set_default(launch, "trtllm_mha")
         if settings["speculative_algorithm"] and settings["page_size"] is None:
             launch.change("page_size", 64, "that goes with trtllm_mha")
@@ -143,7 +171,8 @@ def _whisper(launch: Launch) -> None:
 
 _FAMILIES: dict[str, Callable[[Launch], None]] = {
     """DeepseekV3ForCausalLM DeepseekV32ForCausalLM GlmMoeDsaForCausalLM KimiK25ForConditionalGeneration
-    MistralLarge3ForCausalLM MistralLarge4ForCausalLM PixtralForConditionalGeneration LongcatFlashForCausalLM""": _deepseek,
+    MistralLarge3ForCausalLM MistralLarge4ForCausalLM PixtralForConditionalGeneration
+    LongcatFlashForCausalLM""": _deepseek,
     "GptOssForCausalLM": _gpt_oss,
     "Llama4ForConditionalGeneration Llama4ForCausalLM": _llama4,
     "Gemma4ForConditionalGeneration Gemma4ForCausalLM Gemma4UnifiedForConditionalGeneration": _gemma4,

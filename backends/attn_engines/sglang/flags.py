@@ -43,7 +43,8 @@ RUNNER_FLAGS = (
         "--cuda-graph-max-bs-decode",
         integer(1),
         "the largest batch in a decode graph",
-        removed=("--cuda-graph-max-bs",), decisive=False,
+        removed=("--cuda-graph-max-bs",),
+        decisive=False,
     ),
     Flag("--cuda-graph-bs-prefill", sizes, "the token counts to capture", decisive=False),
     Flag("--cuda-graph-bs-decode", sizes, "the batch sizes to capture", removed=("--cuda-graph-bs",), decisive=False),
@@ -62,7 +63,7 @@ RUNNER_FLAGS = (
     Flag("--load-balance-method", choice(_BALANCING), ", ".join(_BALANCING), "auto"),
     Flag("--tp-size", integer(1), "ranks of tensor parallelism", 1, ("--tensor-parallel-size", "--tp")),
     Flag("--dp-size", integer(1), "ranks of data parallelism", 1, ("--data-parallel-size", "--dp")),
-    Flag("--pp-size", integer(1), "pipeline stages", 1, ("--pipeline-parallel-size", "--pp")),
+    Flag("--pp-size", integer(1), "pipeline stages", 1, ("--pipeline-parallel-size",), removed=("--pp",)),
     Flag("--enable-dp-attention", switch, "attention is data parallel within the tensor-parallel ranks", False),
     Flag("--enable-two-batch-overlap", switch, "overlap two micro-batches", False),
     Flag("--attn-cp-size", integer(1), "ranks of context parallelism", 1, ("--attention-context-parallel-size",)),
@@ -127,7 +128,9 @@ SERVER_FLAGS = (
     Flag("--linear-attn-decode-backend", _LINEAR, "those for its decode"),
 )
 
-RETIRED = {
+RETIRED: dict[str, tuple[str, ...]] = {
+    # Graphs in prefill are now the default.
+    "--enable-piecewise-cuda-graph": (),
     "--enable-flashinfer-allreduce-fusion": ("--flashinfer-allreduce-fusion-backend", "auto"),
     "--disable-fast-image-processor": ("--image-processor-backend", "pil"),
     **dict.fromkeys(("--disable-outlines-disk-cache", "--show-time-cost", "--triton-attention-reduce-in-fp32"), ()),

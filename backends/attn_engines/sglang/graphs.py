@@ -113,13 +113,22 @@ def _default(launch: Launch, phase: str) -> str:
 def _final_backend(launch: Launch, phase: str, served: Served | None, flag: str, typed: str | None) -> str:
     backend, findings, key = typed or _default(launch, phase), launch.findings, f"cuda_graph_backend_{phase}"
     automatic = list(_server_disables(launch, phase))
-    needed = [GraphOff(f"{phase} runs on {served.target}, and {each.why}", each.forced) for each in served.effects.of(GraphOff)] if served else []
+    needed = (
+        [
+            GraphOff(f"{phase} runs on {served.target}, and {each.why}", each.forced)
+            for each in served.effects.of(GraphOff)
+        ]
+        if served
+        else []
+    )
     if backend == "full" and served and launch.platform.kind in ("cuda", "rocm") and not served.capturable:
         needed.append(GraphOff(f"{served.target} cannot be captured"))
         if typed and not any(each.forced for each in automatic + needed):
             findings.error("graph", flag, needed[-1].why, f"Use {flag_of(key)} breakable")
     if reasons := [each for each in automatic + needed if each.forced or typed is None]:
-        findings.adjust(flag_of(key) if flag == _CONFIG else flag, backend, "disabled", reasons[0].why, explicit=typed is not None)
+        findings.adjust(
+            flag_of(key) if flag == _CONFIG else flag, backend, "disabled", reasons[0].why, explicit=typed is not None
+        )
         if backend != "disabled" and (typed or reasons[0] in needed):
             _write(launch, phase, "disabled")
         return "disabled"

@@ -51,5 +51,7 @@ def check_linear_attention(launch: Launch) -> None:
         allowed = ("triton", "trtllm_mha", "flashinfer", *(() if launch.family == 12 else ("fa4",)))
         for phase in PHASES:
             if (name := backend_of(launch, phase)) not in allowed:
-                message = f"On Blackwell, a hybrid model with gated delta layers takes only {listed(allowed)}, not {name}"
+                message = (
+                    f"On Blackwell, a hybrid model with gated delta layers takes only {listed(allowed)}, not {name}"
+                )
                 launch.refuse("model", flag_of(key_for(launch, phase)), message)

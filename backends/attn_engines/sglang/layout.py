@@ -40,8 +40,8 @@ def _data_parallel_attention(launch: Launch) -> None:
     if settings["enable_dp_attention"]:
         size = max(settings["dp_size"], settings["attn_dp_size"])
         settings |= {"attn_dp_size": size, "dp_size": 1}
-        launch.edits |= {"enable_dp_attention": None, "dp_size": None, "attn_dp_size": size}
-        message = f"SGLang 1.0 no longer has it, so launch_args has --attn-dp-size {size}"
+        launch.edits |= {"enable_dp_attention": None, "dp_size": None, "attn_dp_size": size if size > 1 else None}
+        message = "SGLang 1.0 no longer has it, so launch_args has --attn-dp-size in place of it and --dp-size"
         launch.findings.warn("spelling", "--enable-dp-attention", message)
     elif settings["attn_dp_size"] > 1 and settings["dp_size"] > 1:
         launch.findings.error("conflict", "--dp-size", "It excludes --attn-dp-size", "Drop one of them")

@@ -1,13 +1,13 @@
 """Puts each phase's backend before the selector: one of the server's own, or a registered one."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
-from attn_registry._data.text import shown
+from attn_registry._data.text import listed, shown
 from attn_registry._data.values import FP8_DTYPES
 from attn_registry._deploy.engine import PHASES, flag_of
 from attn_registry._deploy.kernels import choose
-from attn_registry._deploy.registered import Effects, Served, apply_rules, choose_registered, phase_of
+from attn_registry._deploy.registered import Effects, Served, apply_rules, choose_registered, has_preference, phase_of
 from attn_registry._deploy.state import Launch
 from attn_registry._models.layers import Layer
 from attn_registry._registry.catalog import Target
@@ -17,25 +17,35 @@ from .backend_rules import RULES
 from .caches import refuse_other_caches
 from .flags import SKIP_SOFTMAX
 from .kernels import ADAPTER, KERNELS, UNMODELLED
-from .names import BASE, as_target, key_for
+from .names import BASE, as_target, in_use, key_for
 
 #: Best first.
-REMEDIES = ("fa3", "trtllm_mha", "trtllm_mla", "dsa", "aiter", "flashinfer", "triton", "fa4", "torch_native")
+REMEDIES = ("fa3", "flashinfer", "trtllm_mha", "trtllm_mla", "dsa", "aiter", "triton", "fa4", "torch_native")
 _MIS = "--enable-mis"
-# A rule that says the same as a kernel's declaration says it better.
+# These rules say what a kernel's declaration would, in the server's own words.
 _ECHOES = ("hardware", "sm120_prefill")
 
 
 def serve_phases(launch: Launch, layers: Sequence[Layer], *, runner: bool) -> dict[str, Served]:
     """By phase. One that has no backend is left out, and has an error."""
     variables, served = _read_thresholds(launch), {}
+    # Flags that name a backend which the server lacks are a runner's, in both phases.
+    foreign = in_use(launch) - {*KERNELS, *UNMODELLED, ADAPTER, None}
     for name in PHASES:
         key = key_for(launch, name)
-        if not launch.known(key) or (launch.settings[key] in UNMODELLED and not runner):
+        backend = launch.settings[key]
+        if not launch.known(key) or (backend in UNMODELLED and not runner):
             continue
-        own = launch.settings[key] in KERNELS and not runner
         phase = phase_of(launch, name, [layer.spec for layer in _in_phase(launch, layers, name)], variables)
-        if found := _own(launch, phase, key, layers) if own else _registered(launch, phase, key, runner):
+        if runner or backend not in KERNELS or (foreign and launch.catalog.find(backend)):
+            found = _registered(launch, phase, key, backend, runner=runner)
+        elif not launch.engine_named and not launch.typed(key) and has_preference(launch, phase):
+            found = _registered(launch, phase, key, None, runner=False)
+            if found and launch.backends[name] != backend:
+                launch.edit(f"{name}_{BASE}", launch.backends[name])
+        else:
+            found = _own(launch, phase, key, layers)
+        if found:
             served[name] = found
             _record(launch, phase, found)
     return served
@@ -61,7 +71,8 @@ def _in_phase(launch: Launch, layers: Sequence[Layer], phase: str) -> Iterator[L
     cache = settings["kv_cache_dtype"] if settings["kv_cache_dtype"] in FP8_DTYPES else None
     for layer in layers:
         needs = {*layer.spec.needs}
-        needs |= {"multi_item"} if settings["enable_mis"] and phase == "prefill" and layer.spec.causal else set()
+        plain = layer.spec.causal and not (layer.latent or layer.spec.chunk)
+        needs |= {"multi_item"} if settings["enable_mis"] and phase == "prefill" and plain else set()
         # The ranks' partial results are joined through it.
         needs |= {"lse"} if settings["dcp_size"] > 1 and phase == "decode" else set()
         yield layer.in_form(phase, causal=layer.spec.causal, kv_dtype=cache, needs=needs)
@@ -77,71 +88,87 @@ def _effects(launch: Launch, target: Target, phase: Phase) -> Effects:
 
 def _objections(launch: Launch, phase: Phase, name: str, layers: Sequence[Layer]) -> list[tuple[str, Refuse]]:
     found = _effects(launch, as_target(launch, name, phase.name), phase).refusals
-    if any(code in _ECHOES for code, _ in found):
-        return found
-    for layer in layers:
+    for layer in layers if all(code not in _ECHOES for code, _ in found) else ():
         choice = choose(launch, [KERNELS[name]], layer.with_spec(form=phase.name, causal=layer.spec.causal))
         if choice.name is None:
             code, causes = choice.why_not()
-            subject = f"The model has {'sparse' if layer.top_k else 'latent'} attention, and " if layer.latent else ""
-            subject = subject if code == "hardware" else ""
-            return [*found, (code, Refuse(subject + causes, hint="Use --kv-cache-dtype auto" * (code == "kv_dtype")))]
+            causes = f"For the model's sparse attention, {causes}" if layer.top_k else causes
+            return [*found, (code, Refuse(causes, hint="Use --kv-cache-dtype auto" if code == "kv_dtype" else ""))]
     return found
 
 
 def _own(launch: Launch, phase: Phase, key: str, layers: Sequence[Layer]) -> Served | None:
-    name, flag = launch.settings[key], flag_of(key)
-    if objections := _objections(launch, phase, name, layers):
-        target, own_key = as_target(launch, name, phase.name), f"{phase.name}_{BASE}"
-        # Where a rule lets it, the user's flags get another backend, since the server would not find one itself.
-        yielding = [each.why for each in _effects(launch, target, phase).of(GiveWay)]
-        vetoes = apply_rules(launch, launch.catalog.rules, target, phase).refusals + [
-            each for each in objections if each[0] == "serves"
-        ]
-        reasons = yielding or [each.message for _, each in vetoes if not launch.typed(key)]
-        able = (each for each in REMEDIES if not _objections(launch, phase, each, layers))
-        if not reasons or (other := next(able, None)) is None:
-            whose = "" if launch.typed(key) else f". The server takes {name} by default here"
-            for code, each in objections:
-                launch.refuse(code if launch.typed(key) else "default", each.flag or flag, each.message + whose, each.hint)
-            return None
-        key = BASE if launch.settings["enable_mis"] and key == BASE else own_key
-        launch.findings.adjust(flag_of(key), name, other, reasons[0], explicit=launch.typed(key))
-        if not launch.typed(key):
-            message = f"The server would take {name} and fail, so launch_args names {other}"
-            launch.findings.warn("default_fails", flag_of(key), message)
-        launch.edit(key, name := other)
+    name, typed = launch.settings[key], launch.typed(key)
+    objections = _objections(launch, phase, name, layers)
+    if objections and not (name := _replacement(launch, phase, key, layers)):
+        whose = "" if typed else f". The server takes {launch.settings[key]} by default here"
+        for code, each in objections:
+            launch.refuse(code if typed else "default", each.flag or flag_of(key), each.message + whose, each.hint)
+        return None
     launch.backends[phase.name] = name
-    target = as_target(launch, name, phase.name)
     if name == "trtllm_mha" and any(layer.spec.softcap for layer in layers):
-        launch.findings.warn("softcap", flag, "trtllm_mha ignores the model's soft cap, so results differ")
+        launch.findings.warn("softcap", flag_of(key), "trtllm_mha ignores the model's soft cap, so results differ")
+    if name == "trtllm_mha" and phase.name == "decode" and launch.settings["dcp_size"] > 1:
+        message = "The server accepts it, but trtllm_mha has no code that joins the ranks' partial results"
+        launch.findings.warn("unsharded", "--dcp-size", message, "Use --attention-backend triton")
+    target = as_target(launch, name, phase.name)
     return Served(target, _effects(launch, target, phase))
 
 
-def _registered(launch: Launch, phase: Phase, key: str, runner: bool) -> Served | None:
-    name, flag = launch.settings[key], flag_of(key)
+def _replacement(launch: Launch, phase: Phase, key: str, layers: Sequence[Layer]) -> str | None:
+    """For a backend that gives way, or a default that a plugin or --enable-mis rules out. The flags must name it."""
+    name, typed, scoring = launch.settings[key], launch.typed(key), launch.settings["enable_mis"]
+    target = as_target(launch, name, phase.name)
+    reasons = [each.why for each in _effects(launch, target, phase).of(GiveWay)]
+    if not typed:
+        reasons += [each.message for _, each in apply_rules(launch, launch.catalog.rules, target, phase).refusals]
+        reasons += [f"{_MIS} requires it"] if scoring else []
+    other = next((each for each in REMEDIES if reasons and not _objections(launch, phase, each, layers)), None)
+    if other:
+        key = key if scoring else f"{phase.name}_{BASE}"
+        launch.findings.adjust(flag_of(key), name, other, reasons[0], explicit=typed)
+        if not typed:
+            message = f"Its default, {name}, is ruled out, so launch_args names {other}"
+            launch.findings.warn("default_fails", flag_of(key), message)
+        launch.edit(key, other)
+    return other
+
+
+def _registered(launch: Launch, phase: Phase, key: str, name: str | None, *, runner: bool) -> Served | None:
+    flag, findings, adapted = flag_of(key), launch.findings, name == ADAPTER
     refuse_other_caches(launch)
-    targets = (Target(each.backend.name, each.variant and each.name) for each in launch.catalog.candidates)
-    effects: Mapping[Target, Effects] = {target: _effects(launch, target, phase) for target in targets}
-    if name == ADAPTER:
-        effects = {target: apply_rules(launch, launch.catalog.rules, target, phase) for target in effects}
+    targets = [Target(each.backend.name, each.name if each.variant else None) for each in launch.catalog.candidates]
+    if adapted:
+        _check_adapter(launch, flag)
+        effects = {target: apply_rules(launch, launch.catalog.rules, target, phase) for target in targets}
         name = launch.variable("ATTN_REGISTRY_BACKEND")
-        launch.findings.assumed.append("the server has the package attn-registry-sglang, and the backends that are here")
+    else:
+        effects = {target: _effects(launch, target, phase) for target in targets}
     yielding = [one.why for target, each in effects.items() if str(target) == name for one in each.of(GiveWay)]
-    served = choose_registered(launch, phase, f"{name}/auto" if yielding else name, flag, effects)
-    if served is None:
+    if (served := choose_registered(launch, phase, f"{name}/auto" if yielding else name, flag, effects)) is None:
         return None
     spelling = next((each.name for each in served.effects.of(ServerName)), served.target.backend)
-    launch.backends[phase.name] = ADAPTER if launch.settings[key] == ADAPTER else spelling or str(served.target)
+    launch.backends[phase.name] = ADAPTER if adapted else spelling or str(served.target)
     if yielding:
-        launch.findings.adjust(flag, name, launch.backends[phase.name], yielding[0], explicit=True)
+        findings.adjust(flag, name, launch.backends[phase.name], yielding[0], explicit=True)
     if served.overtook:
-        usual, lead = served.overtook
-        launch.findings.adjust(f"--{phase.name}-attention-backend", usual, served.target.backend, f"of a measurement: {lead}", explicit=False)
-    if spelling is None and not runner and launch.settings[key] != ADAPTER:
+        usual, reason = served.overtook[0], f"of a measurement: {served.overtook[1]}"
+        findings.adjust(flag_of(f"{phase.name}_{BASE}"), usual, served.target.backend, reason, explicit=False)
+    if spelling is None and not (runner or adapted):
         message = f"The server has no {served.target} of its own, so these flags suit only a runner that does"
-        launch.findings.warn("not_in_server", flag, message)
+        findings.warn("not_in_server", flag, message)
     return served
+
+
+def _check_adapter(launch: Launch, flag: str) -> None:
+    launch.findings.assumed.append("the server has the package attn-registry-sglang, and the backends that are here")
+    gaps = {
+        "context parallelism": launch.settings["dcp_size"] > 1 or launch.settings["attn_cp_size"] > 1,
+        "sparse attention": launch.model.layers[0].top_k,
+        "cross-attention": launch.model.encoder_decoder,
+    }
+    if asked := [gap for gap, holds in gaps.items() if holds]:
+        launch.refuse("adapter", flag, f"The adapter behind {ADAPTER} does not implement {listed(asked)}")
 
 
 def _record(launch: Launch, phase: Phase, served: Served) -> None:
@@ -152,4 +179,5 @@ def _record(launch: Launch, phase: Phase, served: Served) -> None:
         if not served.assessments:
             launch.findings.warn("approximate", variable, f"With it, {target.backend} skips keys, so results differ")
     if variable in phase.variables and variable not in [each.variable for each in served.effects.of(Claims)]:
-        launch.findings.warn("no_effect", variable, f"It has no effect, because {phase.name} runs on {target}", "Unset it")
+        message = f"It has no effect, because {phase.name} runs on {target}"
+        launch.findings.warn("no_effect", variable, message, "Unset it")

@@ -42,7 +42,9 @@ def _server_rules(launch: Launch) -> None:
 def _runner_rules(launch: Launch) -> None:
     """SGLang's flags, with the registered backends in place of its own."""
     if launch.platform.source == "named":
-        launch.findings.assumed.append("each backend's packages are installed, at the versions that it was checked with")
+        launch.findings.assumed.append(
+            "each backend's packages are installed, at the versions that it was checked with"
+        )
     for key in (each for each in KEYS if isinstance(launch.settings[each], list | tuple)):
         launch.settings[key] = "/".join(map(str, launch.settings[key]))
     _common(launch, runner=True)
@@ -102,6 +104,7 @@ SERVER = Server(
     overrides_key="json_model_override_args",
     remedies=REMEDIES,
     flag_list=Path(__file__).with_name("all_flags.txt"),
+    unlisted="--dry-run",
     bears_on_attention=BEARS_ON_ATTENTION,
     retired=RETIRED,
 )

@@ -3,13 +3,19 @@
 from attn_registry._data.text import listed
 from attn_registry._deploy.engine import PHASES, flag_of
 from attn_registry._deploy.state import Launch
+from attn_registry._deploy.user_flags import respelt
 
-from .kernels import KERNELS
+from .kernels import ADAPTER, KERNELS, RENAMED, UNMODELLED
 from .names import BASE, backend_of, in_use
 
 _EAGLE = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
-_UNMODELLED = ("UNO", "DSPARK", "DFLY", "FROZEN_KV_MTP")
-_ALGORITHM, _TOP_K, _DRAFT = "--speculative-algorithm", "--speculative-eagle-topk", "speculative_draft_attention_backend"
+_OTHER_ALGORITHMS = ("UNO", "DSPARK", "DFLY", "FROZEN_KV_MTP")
+_ALGORITHM, _TOP_K, _DRAFT = (
+    "--speculative-algorithm",
+    "--speculative-eagle-topk",
+    "speculative_draft_attention_backend",
+)
+_LATENT_CHAINS = ("flashinfer", "flashmla", "trtllm_mla", "cutedsl_mla")
 _CANNOT_DRAFT = ("torch_native", "flex_attention")
 
 
@@ -17,7 +23,7 @@ def check_speculation(launch: Launch) -> None:
     settings, error = launch.settings, launch.findings.error
     if (algorithm := settings["speculative_algorithm"]) is None:
         return
-    if algorithm in _UNMODELLED:
+    if algorithm in _OTHER_ALGORITHMS:
         launch.findings.unknown("unmodelled", _ALGORITHM, f"There are no rules here for {algorithm}")
         return
     if algorithm not in (*_EAGLE, "NGRAM", "DFLASH"):
@@ -43,7 +49,10 @@ def check_speculation(launch: Launch) -> None:
 
 
 def _eagle(launch: Launch) -> None:
-    settings, keys = launch.settings, ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens")
+    settings, keys = (
+        launch.settings,
+        ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens"),
+    )
     steps, top_k, tokens = (settings[key] for key in keys)
     if (steps is None and (top_k or tokens)) or (steps is not None and top_k is None):
         if launch.known(*keys):
@@ -54,19 +63,29 @@ def _eagle(launch: Launch) -> None:
         tree = launch.architecture == "LlamaForCausalLM" and settings["speculative_algorithm"] != "STANDALONE"
         steps, top_k = (5, 4) if tree else (3, 1)
     launch.resolved["speculative_eagle_topk"] = top_k
-    hint, draft = f"Use {_TOP_K} 1 with --speculative-num-steps {steps}", settings[_DRAFT]
-    drafting = {draft} if draft else {backend_of(launch, phase) for phase in PHASES}
-    for name in sorted(map(str, drafting - {None})):
-        if name in _CANNOT_DRAFT or name not in KERNELS:
-            launch.refuse("speculation", flag_of(_DRAFT if draft else BASE), f"{name} cannot run an EAGLE draft model")
+    hint, drafter = f"Use {_TOP_K} 1 with --speculative-num-steps {steps}", _drafter(launch)
     if top_k > 1 and "trtllm_mha" in in_use(launch):
         launch.refuse("speculation", _TOP_K, f"trtllm_mha verifies only chains, and the topk is {top_k}", hint)
-        return
-    name = draft or backend_of(launch, "decode")
-    if top_k > 1 and steps > 1 and launch.layers[0].latent and name in ("flashinfer", "flashmla", "trtllm_mla", "cutedsl_mla"):
-        launch.refuse("speculation", _TOP_K, f"On a latent model {name} drafts only chains, and the topk is {top_k}", hint)
-        return
-    _paged_tree(launch, top_k, ("flashinfer", "fa3", "triton"), hint)
+    elif top_k > 1 and steps > 1 and launch.layers[0].latent and drafter in _LATENT_CHAINS:
+        message = f"On a latent model {drafter} drafts only chains, and the topk is {top_k}"
+        launch.refuse("speculation", _TOP_K, message, hint)
+    else:
+        _paged_tree(launch, top_k, ("flashinfer", "fa3", "triton"), hint)
+
+
+def _drafter(launch: Launch) -> str | None:
+    """The draft model's backend for decode."""
+    if (own := launch.settings[_DRAFT]) in RENAMED:
+        respelt(launch.findings, flag_of(_DRAFT), own, RENAMED[own])
+        launch.edit(_DRAFT, own := RENAMED[own])
+    names = [own] if own else [backend_of(launch, phase) for phase in PHASES]
+    for name in dict.fromkeys(names):
+        if name in _CANNOT_DRAFT or name not in (*KERNELS, *UNMODELLED):
+            hint = f"Name one of SGLang's own in {flag_of(_DRAFT)}" if own or name == ADAPTER else ""
+            launch.refuse(
+                "speculation", flag_of(_DRAFT if own else BASE), f"{name} cannot run an EAGLE draft model", hint
+            )
+    return names[-1]
 
 
 def _paged_tree(launch: Launch, top_k: int, able: tuple[str, ...], hint: str) -> None:

@@ -43,14 +43,14 @@ FLAGS = (
     Flag("--enable-prefix-caching", switch, "share prefixes", True, negatable=True),
     Flag("--disable-sliding-window", switch, "attend to all keys", False, negatable=True),
     Flag("--language-model-only", switch, "take no images or audio", False, negatable=True),
-    Flag("--limit-mm-per-prompt", json_object, 'as in \'{"image": 0}\'', dotted=True, decisive=False),
+    Flag("--limit-mm-per-prompt", json_object, "as in '{\"image\": 0}'", dotted=True, decisive=False),
 )
 
 RETIRED: dict[str, tuple[str, ...]] = {"--disable-log-requests": ()}
 
 BEARS_ON_ATTENTION = (
     r"attention-back|attn-back|attn-dtype|skip-layers|interleave-size|kv-sharing|model-impl|hf-config-path"
-    r"|model-class|monokernel|diffusion-config|^--device$"
+    r"|model-class|monokernel|diffusion-config"
 )
 
 

@@ -15,7 +15,7 @@ from .needs import NEEDS, batch_invariant, mm_prefix, needs_of
 ADAPTER = "CUSTOM"
 #: vLLM has them, mostly for single models or devices, and there are no rules for them here.
 UNMODELLED = """
-    AMX_MLA B12X CPU_MLA CUTLASS_MSA FLASHINFER_MLA_SPARSE_DSV4 FLASHINFER_MLA_SPARSE_DSV41 FLASHINFER_TS
+    AMX_MLA B12X CPU_ATTN CPU_MLA CUTLASS_MSA FLASHINFER_MLA_SPARSE_DSV4 FLASHINFER_MLA_SPARSE_DSV41 FLASHINFER_TS
     FLASHMLA_MEGA_ATTN_DSV41 FLASHMLA_SPARSE_DSV4 FLASHMLA_SPARSE_DSV41 FLASH_ATTN_DIFFKV HPC_ATTN
     KIMI_K3_KV_BALANCED_MLA MINIMAX_M3_SPARSE NEMOTRON_SHORTCUT_SDSA NO_ATTENTION ROCM_FLASHMLA_SPARSE_DSV4
     ROCM_FLASHMLA_SPARSE_DSV41 ROCM_OCTAVE ROCM_RDNA_ATTN ROCM_SEGMENTED_ATTN STEP5_DSA TRITON_ATTN_DIFFKV TRITON_MSA
@@ -72,7 +72,9 @@ def _flash_attention(launch: Launch, layer: Layer, *, spans: bool = True) -> Ite
         yield f"does not implement head size {size} here"
     if "sinks" in layer.spec.needs and general not in (3, 4):
         yield "has attention sinks only as FlashAttention 3 or 4, on SM90 and SM10x"
-    reads = (general, own) == (4, 4) if family == 10 else family == 9 and general in (3, 4) and (own == 3 or size == 512)
+    reads = (
+        (general, own) == (4, 4) if family == 10 else family == 9 and general in (3, 4) and (own == 3 or size == 512)
+    )
     if fp8 and not reads:
         yield "reads an fp8 cache only as FlashAttention 3 on SM90, or 4 on SM10x"
     if fp8 and (family, size) == (9, 512) and (launch.settings["block_size"] or 64) % 64:
@@ -117,7 +119,9 @@ _LATENT_SIZES = (320, 512, 576)
 
 
 def _tokenspeed(launch: Launch, layer: Layer) -> Iterator[str]:
-    yield from _sizes(latent=_LATENT_SIZES, qk_nope_head_dim=(128,), qk_rope_head_dim=(64,), v_head_dim=(128,))(launch, layer)
+    yield from _sizes(latent=_LATENT_SIZES, qk_nope_head_dim=(128,), qk_rope_head_dim=(64,), v_head_dim=(128,))(
+        launch, layer
+    )
     if _cache(launch) not in _E4M3:
         yield "reads only an fp8 cache"
 
@@ -160,19 +164,81 @@ _ALL_ROLES, _FROM_32, _BF16 = "encoder cross", range(32, 1 << 16), ("bfloat16",)
 KERNELS = {
     kernel.name: kernel
     for kernel in (
-        _plain("FLASH_ATTN", 16, f"mm_prefix non_causal batch_invariant dcp {_ALL_ROLES}", _flash_attention, hardware=_FROM_SM80, head_sizes=range(8, 513, 8), caches=_E4M3),
-        _plain("FLASHINFER", 16, "mm_prefix non_causal dcp", _flashinfer, hardware=_FROM_SM80, head_sizes=(64, 128, 256, 512), caches=(*_FP8, "nvfp4", "nvfp4_4over6")),
-        _plain("TRITON_ATTN", 16, f"mm_prefix non_causal batch_invariant {_ALL_ROLES}", hardware=_GPUS, dtypes=_FLOATS, head_sizes=_FROM_32, caches=(*_FP8, *PER_TOKEN)),
-        _plain("FLEX_ATTENTION", 16, "mm_prefix non_causal batch_invariant encoder", hardware=_GPUS, dtypes=_FLOATS, lacks=("sinks",)),
-        _plain("TRITON_FLASH_ATTN", 16, "mm_prefix", _triton_and_flash_attention, hardware=(sm(9),), head_sizes=(256, 512), caches=_E4M3, lacks=("sinks",)),
-        _plain("TRITON_FLASHINFER", 64, "mm_prefix", hardware=(sm(10),), head_sizes=(256, 512), caches=_FP8, lacks=("sinks",)),
-        _kernel("ROCM_ATTN", 16, "non_causal encoder", hardware=("rocm",), dtypes=_FLOATS, head_sizes=(32, 64, 80, 96, 128, 160, 192, 224, 256), caches=_FP8, lacks=("sinks",)),
+        _plain(
+            "FLASH_ATTN",
+            16,
+            f"mm_prefix non_causal batch_invariant dcp {_ALL_ROLES}",
+            _flash_attention,
+            hardware=_FROM_SM80,
+            head_sizes=range(8, 513, 8),
+            caches=_E4M3,
+        ),
+        _plain(
+            "FLASHINFER",
+            16,
+            "mm_prefix non_causal dcp",
+            _flashinfer,
+            hardware=_FROM_SM80,
+            head_sizes=(64, 128, 256, 512),
+            caches=(*_FP8, "nvfp4", "nvfp4_4over6"),
+        ),
+        _plain(
+            "TRITON_ATTN",
+            16,
+            f"mm_prefix non_causal batch_invariant {_ALL_ROLES}",
+            hardware=_GPUS,
+            dtypes=_FLOATS,
+            head_sizes=_FROM_32,
+            caches=(*_FP8, *PER_TOKEN),
+        ),
+        _plain(
+            "FLEX_ATTENTION",
+            16,
+            "mm_prefix non_causal batch_invariant encoder",
+            hardware=_GPUS,
+            dtypes=_FLOATS,
+            lacks=("sinks",),
+        ),
+        _plain(
+            "TRITON_FLASH_ATTN",
+            16,
+            "mm_prefix",
+            _triton_and_flash_attention,
+            hardware=(sm(9),),
+            head_sizes=(256, 512),
+            caches=_E4M3,
+            lacks=("sinks",),
+        ),
+        _plain(
+            "TRITON_FLASHINFER",
+            64,
+            "mm_prefix",
+            hardware=(sm(10),),
+            head_sizes=(256, 512),
+            caches=_FP8,
+            lacks=("sinks",),
+        ),
+        _kernel(
+            "ROCM_ATTN",
+            16,
+            "non_causal encoder",
+            hardware=("rocm",),
+            dtypes=_FLOATS,
+            head_sizes=(32, 64, 80, 96, 128, 160, 192, 224, 256),
+            caches=_FP8,
+            lacks=("sinks",),
+        ),
         _plain("ROCM_AITER_FA", 16, "non_causal", hardware=_CDNA3, head_sizes=(64, 128, 256), caches=_FP8),
         _plain("ROCM_AITER_UNIFIED_ATTN", 16, _ALL_ROLES, hardware=("rocm",), head_sizes=_FROM_32, caches=_FP8),
-        _plain("CPU_ATTN", 32, f"non_causal {_ALL_ROLES}", hardware=("cpu",), dtypes=_FLOATS, caches=_FP8),
         _latent("FLASH_ATTN_MLA", 16, "batch_invariant dcp", hardware=(sm(9),), caches=()),
         _latent("FLASHMLA", 64, "dcp", hardware=(sm(9),)),
-        _latent("FLASHINFER_MLA", 32, "non_causal dcp", _sizes(latent=_LATENT_SIZES, qk_nope_head_dim=(64, 128, 192)), hardware=(sm(10),)),
+        _latent(
+            "FLASHINFER_MLA",
+            32,
+            "non_causal dcp",
+            _sizes(latent=_LATENT_SIZES, qk_nope_head_dim=(64, 128, 192)),
+            hardware=(sm(10),),
+        ),
         _latent("TOKENSPEED_MLA", 32, "non_causal dcp", _tokenspeed, hardware=(sm(10),)),
         _latent("CUTLASS_MLA", 128, "dcp", hardware=(sm(10),)),
         _latent("TRITON_MLA", 16, "non_causal batch_invariant dcp", _sizes(), hardware=_GPUS, lacks=("sinks",)),
@@ -180,10 +246,41 @@ KERNELS = {
         _latent("ROCM_AITER_TRITON_MLA", 1, "dcp", _sizes(), hardware=_CDNA3, caches=_FP8),
         _sparse("FLASH_ATTN_MLA_SPARSE", 64, "", hardware=(sm(9),)),
         _sparse("FLASH_ATTN_MLA_SPARSE_FA4", 64, "dcp", _sparse_fa4, hardware=(sm(10),), dtypes=_BF16),
-        _sparse("FLASHMLA_SPARSE", 64, "dcp", _flashmla_sparse, hardware=(sm(9, 10),), dtypes=_BF16, caches=("fp8", "fp8_ds_mla", "nvfp4_ds_mla")),
-        _sparse("FLASHINFER_MLA_SPARSE", 32, "dcp", _sizes(latent=(512, 576), qk_nope_head_dim=(128, 192, 256)), hardware=(sm(10),), caches=(*_E4M3, "nvfp4_ds_mla")),
-        _sparse("FLASHINFER_MLA_SPARSE_SM90", 64, "", _sizes(latent=(512, 576), kv_lora_rank=(512,)), hardware=(sm(9),), dtypes=_BF16, caches=_E4M3),
-        _sparse("FLASHINFER_MLA_SPARSE_SM120", 64, "", _sparse_sm120, hardware=(sm(12),), dtypes=_BF16, caches=(*_E4M3, "fp8_ds_mla")),
+        _sparse(
+            "FLASHMLA_SPARSE",
+            64,
+            "dcp",
+            _flashmla_sparse,
+            hardware=(sm(9, 10),),
+            dtypes=_BF16,
+            caches=("fp8", "fp8_ds_mla", "nvfp4_ds_mla"),
+        ),
+        _sparse(
+            "FLASHINFER_MLA_SPARSE",
+            32,
+            "dcp",
+            _sizes(latent=(512, 576), qk_nope_head_dim=(128, 192, 256)),
+            hardware=(sm(10),),
+            caches=(*_E4M3, "nvfp4_ds_mla"),
+        ),
+        _sparse(
+            "FLASHINFER_MLA_SPARSE_SM90",
+            64,
+            "",
+            _sizes(latent=(512, 576), kv_lora_rank=(512,)),
+            hardware=(sm(9),),
+            dtypes=_BF16,
+            caches=_E4M3,
+        ),
+        _sparse(
+            "FLASHINFER_MLA_SPARSE_SM120",
+            64,
+            "",
+            _sparse_sm120,
+            hardware=(sm(12),),
+            dtypes=_BF16,
+            caches=(*_E4M3, "fp8_ds_mla"),
+        ),
         _sparse("ROCM_AITER_MLA_SPARSE", 1, "dcp", hardware=("rocm",), caches=(*_E4M3, "mxfp4_mla", "fp8_ds_mla")),
     )
 }

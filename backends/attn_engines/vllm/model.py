@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from attn_registry import AttentionError
 from attn_registry._data.text import listed
+from attn_registry._deploy.kernels import HALF
 from attn_registry._deploy.state import Launch
 from attn_registry._models.layers import ASSUMED, Layer
 
@@ -45,9 +46,20 @@ def resolve_dtypes(launch: Launch) -> None:
     if settings["dtype"] == "auto":
         settings["dtype"] = model.dtype if model.dtype in able[:-1] else able[0]
     elif settings["dtype"] == "bfloat16" and old:
-        error("hardware", "--dtype", f"bfloat16 needs SM80 or later, not {launch.platform.hardware}", f"Use --dtype {able[0]}")
+        error(
+            "hardware",
+            "--dtype",
+            f"bfloat16 needs SM80 or later, not {launch.platform.hardware}",
+            f"Use --dtype {able[0]}",
+        )
     elif settings["dtype"] not in able:
-        error("dtype", "--dtype", f"vLLM refuses float16 for {model.model_type}, which is unstable in it", f"Use --dtype {able[0]}")
+        error(
+            "dtype",
+            "--dtype",
+            f"vLLM refuses float16 for {model.model_type}, which is unstable in it",
+            f"Use --dtype {able[0]}",
+        )
+    _check_weights(launch)
     if settings["kv_cache_dtype"] == "auto" and (stored := _checkpoint_cache(launch)):
         launch.change("kv_cache_dtype", stored, "the checkpoint was quantised for that")
     if settings["kv_cache_dtype"] == "auto" and launch.architecture == "GlmMoeDsaForCausalLM" and launch.family == 10:
@@ -57,7 +69,24 @@ def resolve_dtypes(launch: Launch) -> None:
     if (cache := settings["kv_cache_dtype"]) in PACKED:
         launch.findings.unknown("unmodelled", _CACHE, f"There are no rules here for a {cache} cache")
     elif cache in ("float16", "bfloat16") and cache != settings["dtype"] and launch.known("dtype"):
-        error("kv_dtype", _CACHE, f"A 16-bit cache has the model's dtype, which is {settings['dtype']}", f"Use {_CACHE} auto")
+        error(
+            "kv_dtype",
+            _CACHE,
+            f"A 16-bit cache has the model's dtype, which is {settings['dtype']}",
+            f"Use {_CACHE} auto",
+        )
+
+
+def _check_weights(launch: Launch) -> None:
+    """No matter of attention, but vLLM stops here before it chooses a backend."""
+    config, platform = launch.model.config.get("quantization_config"), launch.platform
+    method = str(config.get("quant_method")) if isinstance(config, Mapping) else ""
+    if 0 < (platform.sm or 0) < (least := {"mxfp4": 80, "fp8": 75}.get(method, 0)):
+        message = f"The model's {method} weights need SM{least} or later, not {platform.hardware}"
+        launch.findings.error("weights", "--model", message, "Use another checkpoint, or another platform")
+    elif launch.settings["dtype"] not in {"mxfp4": ("bfloat16",), "fp8": HALF}.get(method, (*HALF, "float32")):
+        message = f"The model's {method} weights do not run in {launch.settings['dtype']}"
+        launch.findings.error("weights", "--dtype", message, "Use --dtype bfloat16")
 
 
 def _checkpoint_cache(launch: Launch) -> str | None:
@@ -65,7 +94,9 @@ def _checkpoint_cache(launch: Launch) -> str | None:
     if not (isinstance(config, Mapping) and str(config.get("quant_method")).startswith("modelopt")):
         return None
     parts = [each for each in (config.get("quantization"), config) if isinstance(each, Mapping)]
-    scheme = next(filter(None, (each.get(key) for key in ("kv_cache_scheme", "kv_cache_quant_algo") for each in parts)), None)
+    scheme = next(
+        filter(None, (each.get(key) for key in ("kv_cache_scheme", "kv_cache_quant_algo") for each in parts)), None
+    )
     if isinstance(scheme, Mapping) and scheme.get("type") == "float":
         scheme = "nvfp4" if scheme.get("num_bits") == 4 else "fp8" if scheme.get("dynamic") is False else None
     return {"fp8": "fp8_e4m3", "nvfp4": "nvfp4"}.get(str(scheme).lower())
@@ -83,7 +114,9 @@ def apply_family(launch: Launch) -> None:
         if launch.family in (9, 10, 11) and not batch_invariant(launch):
             free = settings["attention_backend"] in (None, "FLASH_ATTN")
             free &= not entries(launch, "attention_config").get("flash_attn_version")
-            settings["flash_attn_4"] = free and not (launch.family == 9 and settings["kv_cache_dtype"].startswith("fp8"))
+            settings["flash_attn_4"] = free and not (
+                launch.family == 9 and settings["kv_cache_dtype"].startswith("fp8")
+            )
         elif settings["attention_backend"] is None:
             settings["attention_backend"] = "FLASHINFER" if settings["kv_cache_dtype"] == "nvfp4" else "TRITON_ATTN"
 
@@ -116,11 +149,11 @@ def _check_heads(launch: Launch, layer: Layer) -> None:
 
     if not divides(tp):
         message = f"The model's {heads} attention heads over {kv_heads} KV heads are not divisible among {tp} ranks"
-        hint = f"Use --tensor-parallel-size {listed(filter(divides, range(1, 17)))}"
+        hint = f"Use --tensor-parallel-size {listed(each for each in range(1, 17) if divides(each))}"
         launch.findings.error("divisible", "--tensor-parallel-size", message, hint)
     elif dcp > 1 and not layer.latent and (dcp > tp // kv_heads or heads // kv_heads % dcp):
         message = (
-            f"Only ranks that repeat a KV head can share its tokens, and must divide its {heads // kv_heads} query heads. "
-            f"With {kv_heads} KV heads on {tp} ranks, at most {max(1, tp // kv_heads)} can, not {dcp}"
+            f"Only ranks that repeat a KV head can share its tokens, and they must divide its {heads // kv_heads} "
+            f"query heads. With {kv_heads} KV heads on {tp} ranks, at most {max(1, tp // kv_heads)} can, not {dcp}"
         )
         launch.findings.error("divisible", _DCP, message, f"Use {_DCP} 1")

@@ -9,8 +9,6 @@ from .needs import mm_prefix, needs_of
 def priorities(launch: Launch, layer: Layer) -> list[str]:
     if launch.platform.kind == "rocm":
         return _on_rocm(launch, layer)
-    if launch.platform.kind != "cuda":
-        return ["CPU_ATTN"]
     if layer.latent:
         return _sparse(launch, layer) if layer.top_k else _latent(launch)
     rest = ["TRITON_ATTN", "FLEX_ATTENTION"]

@@ -26,7 +26,7 @@ _LATENT_PREFILL = {"FLASHINFER": 10, "TRTLLM_RAGGED": 10, "TOKENSPEED_MLA": 10}
 
 
 def _rules(launch: Launch) -> None:
-    settings = launch.settings
+    settings, on_gpu = launch.settings, launch.platform.kind in ("cuda", "rocm")
     _read_backend(launch)
     _unmodelled(launch)
     resolve_dtypes(launch)
@@ -35,7 +35,7 @@ def _rules(launch: Launch) -> None:
     layers = layers_on_one_rank(launch)
     if settings["attention_backend"] == ADAPTER:
         _through_adapter(launch, layers)
-    elif launch.known("attention_backend") and settings["attention_backend"] not in UNMODELLED:
+    elif on_gpu and launch.known("attention_backend") and settings["attention_backend"] not in UNMODELLED:
         _choose(launch, layers)
     _other_kernels(launch, layers[0])
     sizes = {"tp_size": "tensor_parallel_size", "dcp_size": "decode_context_parallel_size"}
@@ -60,7 +60,9 @@ def _read_backend(launch: Launch) -> None:
         respelt(findings, _BACKEND, shown(typed), shown(same))
         name = launch.edits["attention_backend"] = same
     elif name not in (None, ADAPTER, *KERNELS):
-        message = f"Invalid attention backend {shown(given)} for vLLM's language models.{did_you_mean(str(given), KERNELS)}"
+        message = (
+            f"Invalid attention backend {shown(given)} for vLLM's language models.{did_you_mean(str(given), KERNELS)}"
+        )
         hint = f"Use {_BACKEND} {ADAPTER} with ATTN_REGISTRY_BACKEND={target}" if target else "Leave it out"
         findings.error("unknown_backend", _BACKEND, message, hint)
         launch.user_flags.unreadable = launch.user_flags.unreadable | {"attention_backend"}
@@ -111,9 +113,15 @@ def _choose(launch: Launch, layers: Sequence[Layer]) -> None:
             else:
                 subject = "this model's sparse attention" if layer.top_k else "this model"
                 blamed = {"block_size": "--block-size", "kv_dtype": "--kv-cache-dtype"}
-                common = [flag for key, flag in blamed.items() if all(any(one.code == key for one in each) for each in choice.rejected.values())]
+                common = [
+                    flag
+                    for key, flag in blamed.items()
+                    if all(any(one.code == key for one in each) for each in choice.rejected.values())
+                ]
                 hint = f"Drop {common[0]}" if common else ""
-                launch.refuse("no_backend", (common or [_BACKEND])[0], f"No backend can serve {subject}: {causes}", hint)
+                launch.refuse(
+                    "no_backend", (common or [_BACKEND])[0], f"No backend can serve {subject}: {causes}", hint
+                )
             return
         chosen.append(choice.name)
         _check_start(launch, choice.name, layer)
@@ -176,6 +184,7 @@ SERVER = Server(
     overrides_key="hf_overrides",
     remedies=("FLASH_ATTN", "FLASHINFER", "ROCM_AITER_UNIFIED_ATTN", "TRITON_ATTN", "TRITON_MLA"),
     flag_list=Path(__file__).with_name("all_flags.txt"),
+    unlisted=r"-O\d?",
     bears_on_attention=BEARS_ON_ATTENTION,
     retired=RETIRED,
     underscores=True,

@@ -29,6 +29,8 @@ FlagsLike: TypeAlias = str | Sequence[str] | Mapping[str, Any] | argparse.Namesp
 
 # The errors that no model and no other flag can change.
 _CERTAIN = ("hardware", "unknown_backend", "value", "graph", "dcp", "conflict", "divisible")
+# The warnings about a backend that starts, but does not compute what the model was trained with.
+_WRONG_RESULTS = ("dense", "softcap", "unsharded")
 _BACKEND = "attention_backend"
 # Every result has these keys, whatever its engine. None means that a setting is unknown or does not apply.
 _RESOLVED = (
@@ -156,7 +158,9 @@ class _Check:
         findings = launch.findings
         self._add_remedies(launch)
         if findings.unknowns:
-            doubtful = [each for each in findings.errors if each.code not in _CERTAIN and each not in self.findings.errors]
+            doubtful = [
+                each for each in findings.errors if each.code not in _CERTAIN and each not in self.findings.errors
+            ]
             findings.errors = [each for each in findings.errors if each not in doubtful]
             findings.warnings += [replace(each, message=f"As far as is known: {each.message}") for each in doubtful]
         passed = not findings.errors and not findings.unknowns
@@ -169,7 +173,7 @@ class _Check:
 
     def _run(self, platform: Platform, instead: Mapping[str, Any]) -> Launch:
         user_flags = copy.copy(self.user_flags)
-        user_flags.values = {key: value for key, value in (user_flags.values | instead).items() if value is not None}
+        user_flags.values = {key: value for key, value in {**user_flags.values, **instead}.items() if value is not None}
         settings = {flag.key: user_flags.values.get(flag.key, flag.default) for flag in self.server.flags}
         launch = Launch(
             self.catalog, platform, self.model, user_flags, self.env, self.engine_named, self.findings.copy(), settings
@@ -192,16 +196,21 @@ class _Check:
             return
         blamed = [key for each in findings.curable if (key := key_of(each.flag)).endswith(_BACKEND)]
         key = blamed[0] if blamed and blamed[0] in launch.settings else _BACKEND
-        trials: list[str | None] = [None] if launch.typed(key) else []
-        remedy = ""
-        for name in (*self.server.remedies, *trials):
-            again = self._run(launch.platform, {key: name})
-            gained = {*again.findings.errors, *again.findings.unknowns} - {*findings.errors, *findings.unknowns}
-            used = name is None or name in again.backends.values()
-            if used and not gained and not again.findings.curable and key not in again.overridden:
-                remedy = f"use {flag_of(key)} {name}" if name else f"drop {flag_of(key)}"
-                break
+        default = self._cured(launch, key, None) if launch.typed(key) else None
+        names = (*(default.backends.values() if default else ()), *self.server.remedies)
+        name = next((each for each in names if self._cured(launch, key, each)), None)
+        ways = [f"use {flag_of(key)} {name}"] * bool(name) + [f"drop {flag_of(key)}"] * bool(default)
+        remedy = ", or ".join(ways)
         findings.errors = [_with_remedy(each, remedy) if each in findings.curable else each for each in findings.errors]
+
+    def _cured(self, launch: Launch, key: str, name: str | None) -> Launch | None:
+        again = self._run(launch.platform, {key: name})
+        before, after = (
+            {*each.errors, *each.unknowns, *(one for one in each.warnings if one.code in _WRONG_RESULTS)}
+            for each in (launch.findings, again.findings)
+        )
+        used = name is None or (name in again.backends.values() and key not in again.overridden)
+        return again if used and after <= before and not again.findings.curable else None
 
 
 def _resolved(settings: Mapping[str, Any]) -> dict[str, Any]:

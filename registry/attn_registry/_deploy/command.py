@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise, takewhile
 from typing import Any
 
 from .._data.errors import AttentionError
@@ -55,7 +56,7 @@ def read_command(line: str | Sequence[object], engine_given: bool) -> Command:
     # One word that holds several is a whole command in quotes.
     whole = isinstance(line, str) or (len(words) == 1 and re.match(r"(?!--[\w.-]+=)\s*\S+\s+\S|\[", words[0]))
     text = words[0].removeprefix("\ufeff") if whole else ""
-    if re.match(r'\s*(\[|\{\s*"|- )', text) or re.search(r'(?m)^[ \t-]*+(args|command):', text):
+    if re.match(r'\s*(\[|\{\s*"|- )', text) or re.search(r"(?m)^[ \t-]*+(args|command):", text):
         return read_manifest(_load_yaml(text), engine_given)
     if not whole and words[:1] and words[0].startswith("[") and words[-1].endswith("]"):
         # What a shell leaves of a pasted list.
@@ -110,7 +111,8 @@ def _container(container: Mapping[str, Any]) -> tuple[list[str], Command]:
         cut = split_words([str(word) for word in part]) if isinstance(part, list) else split_script(str(part))
         words += cut[0] if cut else []
     variables, listed = {}, container.get("env") or container.get("environment") or []
-    for entry in [f"{k}={v}" for k, v in listed.items()] if isinstance(listed, Mapping) else listed:
+    listed = [f"{name}={value}" for name, value in listed.items()] if isinstance(listed, Mapping) else listed
+    for entry in listed if isinstance(listed, list) else ():
         if isinstance(entry, Mapping):
             variables[str(entry.get("name"))] = str(entry.get("value", f"${entry.get('name')}"))
         elif found := _ASSIGNMENT.fullmatch(str(entry)):
@@ -137,8 +139,9 @@ def _servers(statements: Sequence[Sequence[str]], around: Command, depth: int) -
 def _in_statement(words: Sequence[str], around: Command, depth: int) -> Iterator[Command]:
     """Whatever launches the server (python, uv, docker run) has flags of its own, which are not the server's."""
     engines, names = installed_engines().values(), [word.rpartition("/")[2] for word in words]
+    programs = [(engine, program) for engine in engines for program in engine.programs]
     for at, word in enumerate(words):
-        for engine, program in ((engine, program) for engine in engines for program in engine.programs):
+        for engine, program in programs:
             end = at + len(program)
             if end <= len(words) and all(map(re.fullmatch, program, names[at:end])):
                 found = _with_launcher(words[:at], around)
@@ -148,9 +151,8 @@ def _in_statement(words: Sequence[str], around: Command, depth: int) -> Iterator
         if script and depth < _MAX_DEPTH and "python" not in names[max(at - 2, 0)]:
             yield from _servers(split_script(word), _with_launcher(words[:at], around), depth + 1)
             return
-    for at, word in enumerate(words):
-        entered = not any(each.startswith("--entrypoint") for each in words[:at])
-        for engine in (each for each in engines if entered and re.fullmatch(each.images, word)):
+    for at, word in enumerate(takewhile(lambda each: not each.startswith("--entrypoint"), words)):
+        for engine in (each for each in engines if re.fullmatch(each.images, word)):
             rest = words[at + 1 + (words[at + 1 : at + 2] == ["serve"]) :]
             if not rest or is_flag(rest[0]) or "/" in rest[0] or unexpanded(rest[0]):
                 yield replace(_with_launcher(words[:at], around), words=rest, engine=engine, program=(word,))
@@ -160,8 +162,8 @@ def _in_statement(words: Sequence[str], around: Command, depth: int) -> Iterator
 def _with_launcher(words: Sequence[str], around: Command) -> Command:
     """Adds the variables, mounts and container that the words ahead of a program set up."""
     variables, mounts, inherits = dict(around.variables), dict(around.mounts), around.inherits
-    passed = frozenset(word for flag, word in zip(words, words[1:], strict=False) if flag in ("-e", "--env"))
-    for before, word in zip(["", *words], words, strict=False):
+    passed = frozenset(word for flag, word in pairwise(words) if flag in ("-e", "--env"))
+    for before, word in pairwise(["", *words]):
         if word.rpartition("/")[2] in _CONTAINER_TOOLS:
             inherits, variables = passed, {name: value for name, value in variables.items() if name in passed}
         elif before in ("-v", "--volume") or word.startswith("--volume="):

@@ -59,7 +59,9 @@ def _read(path: Path, server: Server, findings: Findings) -> UserFlags:
         findings.error("config", "--config", f"The config file {path} names another", "Merge the two")
     plain = r"[a-z0-9][a-z0-9._-]*" if server.underscores else r"[a-z0-9][a-z0-9.-]*"
     odd = any(not re.fullmatch(plain, str(key)) or value is None for key, value in content.items())
-    misspelt = any(each.code == "spelling" and key_of(each.flag) in map(key_of, map(str, content)) for each in findings.warnings)
+    misspelt = any(
+        each.code == "spelling" and key_of(each.flag) in map(key_of, map(str, content)) for each in findings.warnings
+    )
     if odd or misspelt or path.suffix not in (".yaml", ".yml"):
         message = "The server reads only .yaml files, in its own spelling of the flags and without a null"
         findings.warn("spelling", "--config", f"{message}, so launch_args has the file's flags instead")

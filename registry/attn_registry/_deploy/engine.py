@@ -72,6 +72,8 @@ class Server:
     remedies: tuple[str, ...] = ()
     #: A file of all the parser's flags. Each ends in "=" if it takes one value, or in "+" if it takes any number.
     flag_list: Path | None = None
+    #: Matches the flags that the server takes before its parser sees them.
+    unlisted: str = "(?!)"
     #: Matches the flags that bear on attention. Without a `Flag`, one of them leaves the verdict unknown.
     bears_on_attention: str = "(?!)"
     #: Removed flags that need no rule, each with the words that replace it.

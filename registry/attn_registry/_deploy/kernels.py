@@ -1,5 +1,6 @@
 """An engine's own backends, as declarations that the selector can choose between and that nothing here can run."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
@@ -48,7 +49,8 @@ class Choice(NamedTuple):
         found = {name: each for name, each in self.rejected.items() if all(one.code != "kind" for one in each)}
         found = found or dict(self.rejected)
         causes = (f"{name} {listed((one.message for one in each), 'and')}" for name, each in found.items())
-        return next(iter(found.values()))[0].code, "; ".join(causes)
+        # Forms are our word, not the engine's.
+        return next(iter(found.values()))[0].code, re.sub(r" \('\w+'\) for the \w+ form", "", "; ".join(causes))
 
 
 def sm(*families: int) -> Hardware:

@@ -7,7 +7,7 @@ from typing import TypeVar, get_args
 
 from .._data.errors import AttentionError
 from .._data.findings import Rejection
-from .._data.rules import Claims, Effect, Phase, Refuse, Rule
+from .._data.rules import Claims, Effect, Phase, Refuse, Rule, ServerName
 from .._data.spec import Spec
 from .._data.text import listed
 from .._registry.catalog import Target
@@ -17,6 +17,7 @@ from .._select.machine import with_software
 from .._select.request import Request, capture_request
 from .._select.requirements import ask
 from .._select.select import cached_decision
+from .._select.stored import runs_for
 from .state import Launch
 
 E = TypeVar("E")
@@ -85,6 +86,12 @@ def apply_rules(launch: Launch, rules: Iterable[Rule], target: Target, phase: Ph
     return Effects(tuple(dict.fromkeys(effects())))
 
 
+def has_preference(launch: Launch, phase: Phase) -> bool:
+    """Whether the settings in force hold a request, or a measurement of this layer on this device."""
+    asked = capture_request(launch.catalog)
+    return bool(asked.demand or runs_for(asked.measurements, phase.specs[0], [launch.platform]))
+
+
 def choose_registered(
     launch: Launch, phase: Phase, request: str | None, flag: str, effects: Mapping[Target, Effects]
 ) -> Served | None:
@@ -104,21 +111,35 @@ def choose_registered(
         assessed[candidate.name] = served = Served(target, effects.get(target, Effects()), own_layers)
         others = [one for each in own_layers[1:] for one in each.rejections if one not in own_layers[0].rejections]
         refused = [Rejection(name, f"is refused: {each.message}") for name, each in served.effects.refusals]
-        failures |= {candidate.name: each for each in (refused + others)[:1]}
+        if objections := refused + others:
+            failures[candidate.name] = objections[0]
     decision = cached_decision(catalog, phase.specs[0], (launch.platform,), asked, failures)
     if not decision.acceptable:
         _explain(launch, phase.name, flag, asked, decision.verdict.rejected)
         return None
-    winner = assessed[decision.acceptable[0]]
+    winner = _first(asked, [assessed[name] for name in decision.acceptable])
     for note in (note for each in winner.assessments for note in each.notes if note.code in _CAVEATS):
         launch.findings.warn(note.code, flag, f"{winner.target}: {note.message}")
-    unmeasured = cached_decision(catalog, phase.specs[0], (launch.platform,), replace(asked, measurements=None), failures)
-    if (usual := assessed[unmeasured.acceptable[0]]) is not winner:
+    unmeasured = cached_decision(
+        catalog, phase.specs[0], (launch.platform,), replace(asked, measurements=None), failures
+    )
+    if (usual := _first(asked, [assessed[name] for name in unmeasured.acceptable])) is not winner:
         return replace(winner, overtook=(usual.target.backend, decision.verdict.reason.rpartition("measured: ")[2]))
     return winner
 
 
-def _explain(launch: Launch, phase: str, flag: str, asked: Request, rejected: Mapping[str, Sequence[Rejection]]) -> None:
+def _first(asked: Request, able: Sequence[Served]) -> Served:
+    """Within one link of the request, a backend that the server lacks comes last."""
+    for link in asked.demand.chain if asked.demand else ():
+        if named := [each for each in able if link in (each.target, Target(each.target.backend))]:
+            able = named
+            break
+    return min(able, key=lambda each: ServerName(None) in each.effects.of(ServerName))
+
+
+def _explain(
+    launch: Launch, phase: str, flag: str, asked: Request, rejected: Mapping[str, Sequence[Rejection]]
+) -> None:
     chain = asked.demand.chain if asked.demand else ()
     names = [name for name in rejected if any(name in link for link in chain)] or list(rejected)
     # Of several, those for other hardware or forms say little.

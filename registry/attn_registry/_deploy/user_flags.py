@@ -130,9 +130,9 @@ class Reader:
 
     def _set(self, flag: Flag, spelling: str, typed: object) -> tuple[str, ...] | None:
         """Returns other words for it, if the server would not take it as typed."""
-        removed = spelling in flag.removed and spelling != flag.name
+        removed = spelling in flag.removed
         if removed and typed:
-            message = f"{self.server.title} no longer has it, so launch_args has {flag.name}"
+            message = f"{self.server.title} does not take it, so launch_args has {flag.name}"
             self.findings.warn("spelling", spelling, message)
         if any(map(unexpanded, typed if isinstance(typed, list) else [typed])):
             self._unknown_value(flag, typed)
@@ -195,7 +195,7 @@ class Reader:
             cause = f"{server.title} does not have it" if absent and server.arities else "there is no rule for it here"
             message = f"{self.where}It bears on attention, and {cause}"
             findings.unknown("unmodelled", typed, message, "Leave it out to check the rest")
-        elif absent and server.arities:
+        elif absent and server.arities and not re.fullmatch(server.unlisted, typed):
             hint = "Drop it, unless your release or a plugin has it"
             findings.warn("no_such_flag", typed, f"{self.where}{server.title} has no such flag", hint)
 
