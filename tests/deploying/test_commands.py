@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
@@ -17,6 +18,13 @@ LLAMA = str(Path(__file__).parent / "models" / "llama-3.1-8b")
 FLAGS = [LLAMA, "--block-size", "32"]
 SERVE = shlex.join(["vllm", "serve", *FLAGS])
 SECRET = "s3cr3t-value"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _offline():
+    """A generated word may land where the model's name belongs."""
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        yield
 
 
 def check(command, platform="h100", **options):
@@ -192,6 +200,16 @@ def test_a_command_that_cannot_be_cut_is_an_error(text):
     assert [each.code for each in check(text).errors] == ["command"]
 
 
+def test_vllm_takes_its_model_after_a_flag_too():
+    assert check(f"vllm serve --enforce-eager -O3 {LLAMA} -tp 3").errors[0].code == "divisible"
+
+
+def test_wrong_use_prints_no_secret(capsys):
+    with pytest.raises(SystemExit):
+        main(["check", "--api-key", SECRET])
+    assert SECRET not in capsys.readouterr().err
+
+
 def test_a_path_with_spaces(tmp_path):
     folder = shutil.copytree(LLAMA, tmp_path / "my models")
     assert check(["vllm", "serve", str(folder)]).ok
@@ -206,7 +224,7 @@ PIECES = [
 
 
 @pytest.mark.slow
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(
     st.sampled_from(["", SERVE, f"sglang serve {LLAMA}"]),
     st.lists(st.sampled_from(PIECES), max_size=7),

@@ -90,6 +90,8 @@ def test_a_working_command_is_left_as_typed(engine, model, flags, platform, back
             "h100",
             "12 attention heads",
         ),
+        ("vllm", "llama-3.1-8b", "-ac.flash_attn_version=[]", "h100", "Use 2, 3 or 4"),
+        ("vllm", "gpt-oss-20b", "", "t4", "mxfp4 weights need SM80"),
         ("vllm", "gemma-3-4b", "--dtype half", "h100", "refuses float16"),
         ("vllm", "deepseek-v3.2", "", "a100", "sparse"),
         ("vllm", "deepseek-v3.2", "--attention-backend CUSTOM", "h100", "adapter"),
@@ -122,6 +124,11 @@ def test_the_adapter_runs_a_registered_backend(engine, name):
 def test_a_variable_that_vllm_no_longer_reads_is_pointed_out():
     result = check("vllm", "llama-3.1-8b", VLLM_ATTENTION_BACKEND="FLASHINFER")
     assert (result.engine_backends["decode"], "ignores it" in said(result.warnings)) == ("FLASH_ATTN", True)
+
+
+def test_a_repair_that_the_model_forbids_does_not_pass(saved):
+    model = saved({"model_type": "gemma4_text", "architectures": ["Gemma4ForCausalLM"]})
+    assert "not flashinfer" in said(check("sglang", model, "--enable-mis").errors)
 
 
 def test_a_backend_that_ignores_the_soft_cap_gets_a_warning(saved):

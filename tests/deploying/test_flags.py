@@ -1,6 +1,7 @@
 import argparse
 import json
 import shlex
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, example, given, settings
@@ -11,6 +12,13 @@ from attn_engines.sglang.flags import SERVER_FLAGS as FLAGS
 from attn_engines.sglang.flags import SKIP_SOFTMAX
 from attn_registry._cli.main import main
 from attn_registry._machine.named import NAMED_PLATFORMS
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _offline():
+    """A generated word may land where the model's name belongs."""
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        yield
 
 
 def check(flags, platform="h100", **options):

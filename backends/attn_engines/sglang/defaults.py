@@ -68,8 +68,8 @@ def deterministic(launch: Launch) -> None:
     if settings["kv_cache_dtype"] == "nvfp4":
         message = "An nvfp4 cache has no deterministic inference"
         launch.findings.error("conflict", "--kv-cache-dtype", message, "Use --kv-cache-dtype auto")
-    if settings[BASE] not in _KEEP_PREFIXES:
-        launch.change("disable_radix_cache", True, f"{settings[BASE]} is deterministic only without shared prefixes")
+    if settings[BASE] == "flashinfer":
+        launch.change("disable_radix_cache", True, "flashinfer is deterministic only without shared prefixes")
     if settings[f"prefill_{BASE}"] == "aiter" and (settings["page_size"] or 1) % 128:
         launch.change("page_size", 128, "aiter's prefill is deterministic only on such pages")
 

@@ -106,6 +106,9 @@ def _own(launch: Launch, phase: Phase, key: str, layers: Sequence[Layer]) -> Ser
             launch.refuse(code if typed else "default", each.flag or flag_of(key), each.message + whose, each.hint)
         return None
     launch.backends[phase.name] = name
+    if name == "aiter" and launch.platform.arch not in ("gfx942", "gfx950"):
+        message = f"AITER's attention kernels are built for gfx942 and gfx950, and may lack {launch.platform.arch}"
+        launch.findings.doubt("untuned", flag_of(key), message, "If it does not start, use --attention-backend triton")
     if name == "trtllm_mha" and any(layer.spec.softcap for layer in layers):
         launch.findings.warn("softcap", flag_of(key), "trtllm_mha ignores the model's soft cap, so results differ")
     if name == "trtllm_mha" and phase.name == "decode" and launch.settings["dcp_size"] > 1:

@@ -55,9 +55,7 @@ def _cache(launch: Launch) -> str:
 def flash_attention_version(launch: Launch, layer: Layer | None) -> int | None:
     """Without a layer, the one that vLLM asks about features. None if that version does not run here."""
     family, size = launch.family, layer.spec.head_size if layer else 0
-    version = entries(launch, "attention_config").get("flash_attn_version") or {9: 3, 10: 4}.get(family, 2)
-    if launch.settings.get("flash_attn_4"):
-        version = 4
+    version = launch.settings["flash_attn_version"] or {9: 3, 10: 4}.get(family, 2)
     if version == 3 and (family >= 10 or (family == 9 and size > 256)):
         version = 4 if family < 12 else 2
     if version == 4 and (batch_invariant(launch) or (family >= 10 and size > 128 and size != 256)):

@@ -8,7 +8,7 @@ from attn_registry._deploy.kernels import HALF
 from attn_registry._deploy.state import Launch
 from attn_registry._models.layers import ASSUMED, Layer
 
-from .flags import PACKED, entries
+from .flags import PACKED
 from .needs import batch_invariant
 
 _CACHE, _DCP = "--kv-cache-dtype", "--decode-context-parallel-size"
@@ -78,7 +78,7 @@ def resolve_dtypes(launch: Launch) -> None:
 
 
 def _check_weights(launch: Launch) -> None:
-    """No matter of attention, but vLLM stops here before it chooses a backend."""
+    """What the checkpoint's quantisation rules out, whatever the backend."""
     config, platform = launch.model.config.get("quantization_config"), launch.platform
     method = str(config.get("quant_method")) if isinstance(config, Mapping) else ""
     if 0 < (platform.sm or 0) < (least := {"mxfp4": 80, "fp8": 75}.get(method, 0)):
@@ -87,6 +87,9 @@ def _check_weights(launch: Launch) -> None:
     elif launch.settings["dtype"] not in {"mxfp4": ("bfloat16",), "fp8": HALF}.get(method, (*HALF, "float32")):
         message = f"The model's {method} weights do not run in {launch.settings['dtype']}"
         launch.findings.error("weights", "--dtype", message, "Use --dtype bfloat16")
+    if method == "fp8" and launch.settings["kv_cache_dtype"] == "fp8_e5m2":
+        message = "vLLM takes no fp8_e5m2 cache with an fp8 checkpoint"
+        launch.findings.error("kv_dtype", _CACHE, message, f"Use {_CACHE} fp8")
 
 
 def _checkpoint_cache(launch: Launch) -> str | None:
@@ -112,11 +115,9 @@ def apply_family(launch: Launch) -> None:
         launch.findings.unknown("unmodelled", "--model", message, "Leave the model out to check the other flags")
     if architecture.startswith("Gemma4") and len({layer.spec.head_size for layer in launch.layers}) > 1:
         if launch.family in (9, 10, 11) and not batch_invariant(launch):
-            free = settings["attention_backend"] in (None, "FLASH_ATTN")
-            free &= not entries(launch, "attention_config").get("flash_attn_version")
-            settings["flash_attn_4"] = free and not (
-                launch.family == 9 and settings["kv_cache_dtype"].startswith("fp8")
-            )
+            by_layer = launch.family == 9 and settings["kv_cache_dtype"].startswith("fp8")
+            if settings["attention_backend"] in (None, "FLASH_ATTN") and not by_layer:
+                settings["flash_attn_version"] = settings["flash_attn_version"] or 4
         elif settings["attention_backend"] is None:
             settings["attention_backend"] = "FLASHINFER" if settings["kv_cache_dtype"] == "nvfp4" else "TRITON_ATTN"
 

@@ -1,5 +1,6 @@
 """The rules of `vllm serve`, in the order in which it applies them."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,7 +21,11 @@ from .priorities import priorities
 _BACKEND, _CONFIG = "--attention-backend", "--attention-config"
 #: The registered backends that wrap the same kernels.
 _OURS = {"FLASH_ATTN": "fa", "FLASHINFER": "flashinfer", "TRITON_ATTN": "triton", "FLEX_ATTENTION": "flex_attention"}
-_UNMODELLED_ENTRIES = ("backend_per_kind", "hisparse_config")
+#: The entries of --attention-config that have rules, or that only tune a kernel.
+_KNOWN_ENTRIES = (
+    r"backend|flash_attn_\w+|use_trtllm_attention|use_non_causal|mla_prefill_backend|use_prefill_query_quantization"
+    r"|disable_flashinfer_q_quantization|(flex_attn|tokenspeed_mla|tq|sparse_mla|trtllm_ragged)_\w+"
+)
 _NON_CAUSAL_DRAFTS = ("dflash", "dspark", "dfly")
 _LATENT_PREFILL = {"FLASHINFER": 10, "TRTLLM_RAGGED": 10, "TOKENSPEED_MLA": 10}
 
@@ -28,6 +33,7 @@ _LATENT_PREFILL = {"FLASHINFER": 10, "TRTLLM_RAGGED": 10, "TOKENSPEED_MLA": 10}
 def _rules(launch: Launch) -> None:
     settings, on_gpu = launch.settings, launch.platform.kind in ("cuda", "rocm")
     _read_backend(launch)
+    _read_version(launch)
     _unmodelled(launch)
     resolve_dtypes(launch)
     apply_family(launch)
@@ -69,10 +75,17 @@ def _read_backend(launch: Launch) -> None:
     settings["attention_backend"] = name
 
 
+def _read_version(launch: Launch) -> None:
+    version = entries(launch, "attention_config").get("flash_attn_version")
+    launch.settings["flash_attn_version"] = version if version in (2, 3, 4) else None
+    if version not in (None, 2, 3, 4) and launch.known("attention_config"):
+        launch.findings.error("value", _CONFIG, f"Its flash_attn_version cannot be {shown(version)}", "Use 2, 3 or 4")
+
+
 def _unmodelled(launch: Launch) -> None:
     unknown, draft = launch.findings.unknown, entries(launch, "speculative_config")
     for key in entries(launch, "attention_config"):
-        if key.startswith(_UNMODELLED_ENTRIES):
+        if not re.fullmatch(_KNOWN_ENTRIES, str(key)):
             unknown("unmodelled", _CONFIG, f"There are no rules here for its {shown(key)}")
     method = draft.get("method") or launch.settings["spec_method"]
     if method in _NON_CAUSAL_DRAFTS or draft.get("attention_backend") or draft.get("enable_adaptive_verification"):
@@ -181,6 +194,7 @@ SERVER = Server(
     flags=FLAGS,
     rules=_rules,
     model_key="model",
+    model_anywhere=True,
     overrides_key="hf_overrides",
     remedies=("FLASH_ATTN", "FLASHINFER", "ROCM_AITER_UNIFIED_ATTN", "TRITON_ATTN", "TRITON_MLA"),
     flag_list=Path(__file__).with_name("all_flags.txt"),

@@ -54,7 +54,7 @@ def _rows(result: "Deployment") -> Iterator[tuple[str, str]]:
     if result.ok:
         yield "Engine", result.engine
         yield from _settings(result)
-        yield from ((name, backend) for name, backend in resolved["component_attention_backends"].items())
+        yield from resolved.get("component_backends", resolved["component_attention_backends"]).items()
     yield from (("Error", str(each)) for each in result.errors)
     yield from (("Unknown" if each in result.unknown else "Warning", str(each)) for each in result.warnings)
     yield from (("Change", str(each)) for each in result.changes)
@@ -66,7 +66,7 @@ def _rows(result: "Deployment") -> Iterator[tuple[str, str]]:
 def _settings(result: "Deployment") -> Iterator[tuple[str, str]]:
     resolved = result.resolved
     if resolved["kv_cache_dtype"] is None:
-        yield "Attention", str(result.engine_backends["prefill"])
+        # A diffusion model has neither phases nor a cache.
         return
     for phase, name in result.engine_backends.items():
         variant, graph = resolved[f"{phase}_variant"], resolved[f"cuda_graph_{phase}"]

@@ -156,6 +156,10 @@ class _Check:
     def on(self, platform: Platform, secrets: set[str]) -> Deployment:
         launch = self._run(platform, {})
         findings = launch.findings
+        if launch.edits and not findings.errors:
+            # The verdict speaks for the changed flags, so they must pass too.
+            changed = self._run(platform, launch.edits).findings
+            findings.errors, findings.curable = changed.errors, changed.curable
         self._add_remedies(launch)
         if findings.unknowns:
             doubtful = [

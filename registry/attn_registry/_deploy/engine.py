@@ -66,6 +66,8 @@ class Server:
     rules: Callable[[Launch], None]
     #: The key of the flag that names the model.
     model_key: str
+    #: A word that belongs to no flag names the model even if it does not come first.
+    model_anywhere: bool = False
     #: The key of the flag whose JSON changes the model's config.
     overrides_key: str = ""
     #: The backends to try for a remedy, best first.

@@ -204,7 +204,7 @@ class Reader:
         model = next(flag for flag in self.server.flags if flag.key == key)
         first = key not in {*self.user_flags.values, *self.user_flags.unreadable}
         self.user_flags.entries.append(Entry((word,)))
-        if first and (len(self.user_flags.entries) == 1 or "/" in word):
+        if first and (len(self.user_flags.entries) == 1 or self.server.model_anywhere):
             self._set(model, model.name, expanded(word, self.variables))
         elif unexpanded(word):
             message = f"{shown(word)} may stand for more flags"

@@ -48,7 +48,7 @@ VLLM = (
     (0.25, [f"--block-size {size}" for size in (1, 8, 16, 16, 32, 64, 64, 128, 256)]),
     (0.35, each("--kv-cache-dtype", "fp8 " * 4 + "fp8_e4m3 fp8_e5m2 bfloat16 nvfp4 fp8_ds_mla")),
     (0.12, ["--dtype float16", "--dtype bfloat16", "--dtype float32"]),
-    (0.70, ["-tp 2", "-tp 4", "-tp 8", "-tp 8", "-tp 8", "-tp 3", "-tp 8 -dcp 2", "-tp 8 -dcp 8"]),
+    (0.70, [*each("-tp", "2 4 8 8 " * 4 + "3"), *each("-tp 8 -dcp", "2 2 8")]),
     (0.10, ["-ac.flash_attn_version=2", "-ac.flash_attn_version=4", "-ac.use_trtllm_attention=false"]),
     (0.10, ['--speculative-config {"method":"ngram","num_speculative_tokens":3}']),
     (0.15, ["--language-model-only", "--no-enable-prefix-caching"]),

@@ -25,7 +25,9 @@ OFFLINE = {
 #: docs/deploying.md, and its pattern must match one of our errors.
 LATER_FAULTS = {
     "A backend on hardware without its kernels": r"\w needs (cuda|rocm)|has prefill kernels only",
-    "A cache type that the kernel cannot read": r"reads no \w+ cache|reads an fp8_e4m3 cache|MLA reads an fp8|A 16-bit cache",
+    "A cache type that the kernel cannot read": (
+        r"reads no \w+ cache|reads an fp8_e4m3 cache|MLA reads an fp8 cache|no fp8_e5m2 cache with|A 16-bit cache"
+    ),
     "A latent or sparse backend on another kind of model": r"(flashmla|dsa) is for ",
     "A draft model that the backend cannot run": r"cannot run an EAGLE draft|drafts only chains|does not speculate",
     "Heads or pages that do not fit": r"not divisible among|latent heads on a rank|pages of 128 only|heads above 256",

@@ -43,7 +43,7 @@ def judge(parser, case):
     from sglang.srt.arg_groups.model_override_base import attention_backends_of, model_config_of, resolved_view
     from sglang.srt.server_args import ServerArgs
 
-    probes = ("sglang.srt.utils.device", "sglang.srt.utils.common", "sglang.srt.utils.arch")
+    probes = ("sglang.srt.utils.", "sglang.srt.layers.attention.dsa.utils")
     clear_caches(*(module for name, module in list(sys.modules.items()) if name.startswith(probes)))
     arguments = ServerArgs.from_cli_args(parser.parse_args(case["argv"]))
     arguments.resolve_once()

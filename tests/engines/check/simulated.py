@@ -18,6 +18,9 @@ from unittest import mock
 
 import torch
 
+# When it is imported, it compares torch's CUDA version with its own.
+import torchvision  # noqa: F401
+
 gpu = SimpleNamespace()
 #: How vLLM stops on a real machine too: with another vendor's backend, and with a sparse one on a plain model.
 REAL_CRASHES = ("No module named 'aiter'", "object has no attribute 'qk_nope_head_dim'")

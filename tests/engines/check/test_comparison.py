@@ -67,8 +67,9 @@ def test_the_list_of_flags_is_the_parsers(run):
         server.flag_list.write_text(textwrap.fill(words, 120, break_on_hyphens=False) + "\n")
     else:
         assert server.arities == arities
-    # `sglang serve` takes --model-type before its parser sees it.
-    assert {flag.name for flag in server.flags} - {"--model-type"} <= arities.keys()
+    # `sglang serve` takes --model-type before its parser does. The map of components is a runner's.
+    absent = {flag.name for flag in server.flags} - arities.keys()
+    assert absent <= {"--model-type", "--component-attention-backends"}
 
 
 def test_every_backend_and_family_is_accounted_for(run):

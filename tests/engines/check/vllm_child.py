@@ -18,6 +18,9 @@ BUILDS = {
 def start(platform):
     rocm = platform["kind"] == "rocm"
     sys.meta_path.insert(0, Shells(BUILDS[platform["kind"]]))
+    if rocm:
+        # The CUDA wheel has it, and the ROCm build does not.
+        sys.modules["vllm.vllm_flash_attn"] = None
     import vllm.platforms
     from vllm.platforms.interface import DeviceCapability
 
