@@ -66,6 +66,8 @@ def _prefill_parallel(launch: Launch) -> None:
     # A runner has no strategy to name.
     if not settings["enable_prefill_cp"] or "cp_strategy" not in settings:
         return
+    if launch.model.state_layers and settings["attn_cp_size"] > 1:
+        error("model", flag, "This model's recurrent layers have no context parallelism in prefill", "Drop that flag")
     sparse = cache_kind(launch.model.layers[0]) == "sparse"
     if launch.platform.kind == "rocm":
         error("model", flag, "On ROCm, only DeepSeek V4 has context parallelism in prefill", "Drop that flag")

@@ -10,7 +10,7 @@ from .families import apply_family
 from .flags import BEARS_ON_ATTENTION, RETIRED, RUNNER_FLAGS, SERVER_FLAGS
 from .graphs import resolve_graphs
 from .layout import check_layout, layers_on_one_rank
-from .names import BASE, KEYS, read_names
+from .names import BASE, KEYS, in_use, read_names
 from .phases import REMEDIES, serve_phases
 from .speculation import check_speculation
 
@@ -86,6 +86,13 @@ def _base_backend(launch: Launch) -> None:
         launch.refuse("form", flag_of(f"prefill_{BASE}"), "cutedsl_mla has only a decode kernel")
     elif prefill is None and "cutedsl_mla" in (settings[BASE], decode):
         settings[f"prefill_{BASE}"] = "trtllm_mla"
+    # The server checks these two even where both phases have another backend.
+    families = {"trtllm_mla": (10, 11, 12), "cutedsl_mla": (10,)}.get(name := settings[BASE])
+    readable = settings["kv_cache_dtype"] in ("auto", "bfloat16", "fp8_e4m3")
+    if families and name not in in_use(launch) and not (launch.family in families and readable):
+        launch.refuse(
+            "unused", flag_of(BASE), f"{name} takes Blackwell and a bfloat16 or fp8_e4m3 cache, even if unused"
+        )
 
 
 def _fallbacks(launch: Launch) -> None:
@@ -104,7 +111,7 @@ SERVER = Server(
     overrides_key="json_model_override_args",
     remedies=REMEDIES,
     flag_list=Path(__file__).with_name("all_flags.txt"),
-    unlisted="--dry-run",
+    unlisted=("--dry-run",),
     bears_on_attention=BEARS_ON_ATTENTION,
     retired=RETIRED,
 )

@@ -97,7 +97,7 @@ def _flashinfer(launch: Launch, layer: Layer) -> Iterator[str]:
         yield f"reads no {cache} cache for these layers here"
     named = family != 10 or launch.settings["attention_backend"] == "FLASHINFER"
     simple = not (sinks or layer.spec.softcap or cache == "fp8_e5m2" or "dcp" in needs_of(launch, layer))
-    if mm_prefix(launch) and not (named and simple):
+    if mm_prefix(launch) and not (named and simple and (generic or not cache.startswith("nvfp4"))):
         yield f"does not implement {NEEDS['mm_prefix']} with these settings"
 
 

@@ -15,7 +15,7 @@ from attn_registry._models.layers import Layer
 from .flags import BEARS_ON_ATTENTION, FLAGS, RETIRED, entries
 from .kernels import ADAPTER, BLOCKS, KERNELS, UNMODELLED
 from .model import apply_family, layers_on_one_rank, resolve_dtypes
-from .needs import NEEDS, batch_invariant, needs_of
+from .needs import NEEDS, batch_invariant, mm_prefix, needs_of
 from .priorities import priorities
 
 _BACKEND, _CONFIG = "--attention-backend", "--attention-config"
@@ -94,6 +94,8 @@ def _unmodelled(launch: Launch) -> None:
         launch.findings.assumed.append("a draft model, if any, finds a backend as the target model does")
     if launch.settings["prefill_context_parallel_size"] > 1:
         unknown("unmodelled", "--prefill-context-parallel-size", "There are no rules here for a size above 1")
+    if launch.family == 10 and mm_prefix(launch) and launch.settings["kv_cache_dtype"].startswith("nvfp4"):
+        unknown("unmodelled", "--kv-cache-dtype", "For a model with images, it depends on FlashInfer's version")
     if launch.platform.kind not in ("cuda", "rocm"):
         unknown("unmodelled", "--platform", f"vLLM's build for {launch.platform.kind} has no rules here", "Name a GPU")
     elif launch.platform.kind == "rocm":
@@ -198,7 +200,7 @@ SERVER = Server(
     overrides_key="hf_overrides",
     remedies=("FLASH_ATTN", "FLASHINFER", "ROCM_AITER_UNIFIED_ATTN", "TRITON_ATTN", "TRITON_MLA"),
     flag_list=Path(__file__).with_name("all_flags.txt"),
-    unlisted=r"-O\d?",
+    unlisted=("-O=", "-O0", "-O1", "-O2", "-O3"),
     bears_on_attention=BEARS_ON_ATTENTION,
     retired=RETIRED,
     underscores=True,

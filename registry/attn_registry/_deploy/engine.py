@@ -74,8 +74,8 @@ class Server:
     remedies: tuple[str, ...] = ()
     #: A file of all the parser's flags. Each ends in "=" if it takes one value, or in "+" if it takes any number.
     flag_list: Path | None = None
-    #: Matches the flags that the server takes before its parser sees them.
-    unlisted: str = "(?!)"
+    #: In the same notation, the flags that the server takes before its parser sees them.
+    unlisted: tuple[str, ...] = ()
     #: Matches the flags that bear on attention. Without a `Flag`, one of them leaves the verdict unknown.
     bears_on_attention: str = "(?!)"
     #: Removed flags that need no rule, each with the words that replace it.
@@ -90,9 +90,9 @@ class Server:
 
     @cached_property
     def arities(self) -> dict[str, str]:
-        """From each flag of `flag_list` to "", "=" or "+"."""
+        """From each flag of `flag_list` and `unlisted` to "", "=" or "+"."""
         words = self.flag_list.read_text(encoding="utf-8").split() if self.flag_list else ()
-        return {word.rstrip("=+"): word[len(word.rstrip("=+")) :] for word in words}
+        return {word.rstrip("=+"): word[len(word.rstrip("=+")) :] for word in (*words, *self.unlisted)}
 
     def unmodelled(self, flag: str) -> bool:
         return re.search(self.bears_on_attention, flag) is not None

@@ -195,7 +195,7 @@ class Reader:
             cause = f"{server.title} does not have it" if absent and server.arities else "there is no rule for it here"
             message = f"{self.where}It bears on attention, and {cause}"
             findings.unknown("unmodelled", typed, message, "Leave it out to check the rest")
-        elif absent and server.arities and not re.fullmatch(server.unlisted, typed):
+        elif absent and server.arities:
             hint = "Drop it, unless your release or a plugin has it"
             findings.warn("no_such_flag", typed, f"{self.where}{server.title} has no such flag", hint)
 

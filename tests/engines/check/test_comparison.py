@@ -6,6 +6,7 @@ After an engine's release, `UPDATE_FLAG_LISTS=1` rewrites its list of flags. Wha
 import os
 import textwrap
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -53,8 +54,12 @@ def test_every_difference_is_unknown_or_listed(run, capsys):
 
 
 def test_the_engine_takes_what_we_advise(run):
+    def holds(result, outcome):
+        kind = classify(result, outcome)
+        return not result.errors and (kind == WEIGHTS or (outcome["ok"] and kind in ("same", "unknown")))
+
     found = [(case, check(run.engine, case), outcome) for case, outcome in run.advised]
-    wrong = [each for each in found if not each[1].ok or classify(*each[1:]) not in ("same", WEIGHTS)]
+    wrong = [each for each in found if not holds(*each[1:])]
     assert found
     assert not wrong, "\n".join(described(*each) for each in wrong)
 
@@ -66,7 +71,7 @@ def test_the_list_of_flags_is_the_parsers(run):
         words = " ".join(sorted(map("".join, arities.items())))
         server.flag_list.write_text(textwrap.fill(words, 120, break_on_hyphens=False) + "\n")
     else:
-        assert server.arities == arities
+        assert replace(server, unlisted=()).arities == arities
     # `sglang serve` takes --model-type before its parser does. The map of components is a runner's.
     absent = {flag.name for flag in server.flags} - arities.keys()
     assert absent <= {"--model-type", "--component-attention-backends"}
