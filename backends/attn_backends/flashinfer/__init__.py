@@ -15,7 +15,6 @@ from attn_registry import (
     Setup,
     hookimpl,
 )
-from attn_registry.rules import Rule, Serves
 
 from .. import _flashinfer_package as package
 from .._declining import declined
@@ -119,8 +118,3 @@ def attention_backends() -> Iterator[Backend]:
         rank=_rank,
         build="attn_backends.flashinfer.kernels:build",
     )
-
-
-@hookimpl
-def deployment_rules() -> Iterator[Rule]:
-    yield Rule("flashinfer", "multi_item", lambda phase: [Serves("--enable-mis")])

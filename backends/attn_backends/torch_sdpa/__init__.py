@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from attn_registry import Backend, Capability, Package, Rank, Rejection, Setup, hookimpl
-from attn_registry.rules import GraphOff, Rule, ServerName
 
 from .._declining import declined
 
@@ -63,9 +62,3 @@ def attention_backends() -> Iterator[Backend]:
         rank=Rank(10, "the portable fallback"),
         build="attn_backends.torch_sdpa.kernels:build",
     )
-
-
-@hookimpl
-def deployment_rules() -> Iterator[Rule]:
-    yield Rule("torch_sdpa", "server_name", lambda phase: [ServerName("torch_native")])
-    yield Rule("torch_sdpa", "no_graphs", lambda phase: [GraphOff("the server never captures it", forced=True)])

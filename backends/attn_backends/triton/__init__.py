@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Iterator
 
 from attn_registry import Backend, Capability, Fact, Hardware, Package, Platform, Rank, Rejection, Setup, hookimpl
-from attn_registry.rules import Phase, Refuse, Rule
 
 from .._declining import declined
 
@@ -114,13 +113,3 @@ def attention_backends() -> Iterator[Backend]:
         rank=_rank,
         build="attn_backends.triton.adapter:build",
     )
-
-
-def _decoders_only(phase: Phase) -> Iterator[Refuse]:
-    if phase.encoder_decoder:
-        yield Refuse("The server's triton backend does not take encoder-decoder models")
-
-
-@hookimpl
-def deployment_rules() -> Iterator[Rule]:
-    yield Rule("triton", "encoder_decoder", _decoders_only)

@@ -24,7 +24,6 @@ from attn_registry import (
 
 from .. import _flashinfer_package as package
 from .._declining import declined
-from .deployment import deployment_rules as deployment_rules
 
 _HOPPER = Hardware("cuda", sm=(90,))
 _GEFORCE = (Hardware("cuda", sm=(120,), cuda=">=12.8"), Hardware("cuda", sm=(121,), cuda=">=12.9"))

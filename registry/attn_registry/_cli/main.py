@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._data.errors import AttentionError
+from .._deploy.masking import masked_words
 from . import check, explain, listing, model, report, snapshot, tune, verify
 from .output import Outcome, printable
 
@@ -55,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, unknown = parser.parse_known_args(words[:at])
     if unknown:
         advice = ". Put the server's flags after --" if arguments.run is check.run else ""
-        parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}{advice}")
+        parser.error(f"unrecognized arguments: {printable(' '.join(masked_words(unknown)))}{advice}")
     arguments.server_flags = words[at + 1 :]
 
     # The output already says all that the selector would log.
