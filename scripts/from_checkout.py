@@ -3,6 +3,7 @@
 Plugins are found through a distribution's entry points, so it writes those of pyproject.toml into a temporary folder.
 """
 
+import configparser
 import importlib.util
 import sys
 import tempfile
@@ -28,12 +29,14 @@ def main() -> int:
     from attn_registry._cli.main import command
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    entries = (f"{name} = {target}\n" for name, target in project["entry-points"]["attn_registry"].items())
+    entry_points = configparser.ConfigParser()
+    entry_points.read_dict(project["entry-points"])
     with tempfile.TemporaryDirectory() as folder:
         metadata = Path(folder, f"attn_registry-{__version__}.dist-info")
         metadata.mkdir()
         (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {project['name']}\nVersion: {__version__}\n")
-        (metadata / "entry_points.txt").write_text("".join(["[attn_registry]\n", *entries]))
+        with (metadata / "entry_points.txt").open("w") as file:
+            entry_points.write(file)
         sys.path.insert(0, folder)
         return command()
 
