@@ -1,6 +1,5 @@
 """What adapters of vendor kernels keep needing."""
 
-import threading
 from typing import NamedTuple
 
 import torch
@@ -11,16 +10,54 @@ from .._data.locks import fork_safe_lock
 from ._tensors import is_aligned
 
 
+class StreamLock:
+    """A lock that orders work on the device too: its holder's stream waits for the last holder's."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._lock = device, fork_safe_lock()
+        self._last = self._stream()
+
+    def _stream(self) -> torch.cuda.Stream | None:
+        """None during a capture, which cannot wait for work outside it."""
+        eager = self._device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+        return torch.cuda.current_stream(self._device) if eager else None
+
+    def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
+        stream = self._stream()
+        if not self._lock.acquire(blocking, timeout):
+            return False
+        if stream is not None and stream != self._last:
+            last, self._last = self._last, stream
+            try:
+                if last is not None:
+                    stream.wait_stream(last)
+            except BaseException:
+                self._lock.release()
+                raise
+        return True
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def locked(self) -> bool:
+        return self._lock.locked()
+
+    __enter__ = acquire
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+
 class Workspace(NamedTuple):
     """Scratch memory on a device.
 
     Attributes:
         memory: A 1-D uint8 tensor, all zero at first.
-        lock: Hold it while launching, so that two threads' kernels do not take turns in the memory.
+        lock: Hold it while launching, so that the kernels of two threads or streams do not take turns in the memory.
     """
 
     memory: Tensor
-    lock: threading.Lock
+    lock: StreamLock
 
 
 _workspaces: dict[tuple[str, torch.device, int], Workspace] = {}
@@ -41,7 +78,7 @@ def workspace(name: str, device: torch.device, size: int) -> Workspace:
     with _creating, torch.inference_mode(False):
         if (name, device, size) not in _workspaces:
             memory = torch.zeros(size, dtype=torch.uint8, device=device)
-            _workspaces[name, device, size] = Workspace(memory, fork_safe_lock())
+            _workspaces[name, device, size] = Workspace(memory, StreamLock(device))
         return _workspaces[name, device, size]
 
 
@@ -66,6 +103,35 @@ def check_cache_strides(backend: str, k: Tensor, v: Tensor, *, alike: bool = Fal
             f"{v.stride()}, from elements {k.storage_offset()} and {v.storage_offset()}. "
             "Allocate them with cache_layout(...).allocate(...), or request a backend that takes any view."
         )
+
+
+def addressable(backend: str, tensor: Tensor, limit: int) -> Tensor:
+    """Make a tensor fit for a kernel with 32-bit offsets. A view of a fused QKV buffer spans three times its size.
+
+    Args:
+        backend: The name for the error.
+        tensor: Any strided view.
+        limit: Every element must lie fewer than this many elements past the first.
+
+    Returns:
+        The tensor itself if its strides keep it within the limit, or else a contiguous copy.
+
+    Raises:
+        AttentionError: It has more elements than the limit. A `CallLimit` can send such calls elsewhere first.
+    """
+    if tensor.numel() > limit:
+        raise AttentionError(
+            f"{backend} addresses at most {limit:,} elements in a tensor, and this call has one of "
+            f"{tuple(tensor.shape)}. Split the step, or choose another backend."
+        )
+    return tensor if max_offset(tensor) < limit else tensor.contiguous()
+
+
+def max_offset(tensor: Tensor) -> int:
+    """How many elements past its first one the last one lies."""
+    if tensor.is_contiguous():
+        return max(0, tensor.numel() - 1)
+    return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def rounded_query(q: Tensor, dtype: torch.dtype) -> Tensor:
