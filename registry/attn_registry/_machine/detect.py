@@ -1,5 +1,6 @@
 """This machine's devices, each as a platform of its own."""
 
+import ctypes
 import os
 import platform as host
 import sys
@@ -36,6 +37,8 @@ def _detect(started: bool, _visibility: tuple[str | None, ...]) -> tuple[Platfor
         remarks += (f"{gpus[0].name} is present, but torch has no CUDA support. Install a CUDA build of it.",)
         gpus = []
     if gpus and build.cuda and driver and _major(driver) < _major(build.cuda):
+        driver = max(driver, _loaded_driver() or driver, key=_major)
+    if gpus and build.cuda and driver and _major(driver) < _major(build.cuda):
         remarks += (
             f"torch is built for CUDA {build.cuda}, but the driver stops at {driver}, so torch cannot use "
             f"{gpus[0].name}. Update the driver, or install a torch build for CUDA {_major(driver)}.",
@@ -71,6 +74,16 @@ def _detect(started: bool, _visibility: tuple[str | None, ...]) -> tuple[Platfor
         for index, gpu in enumerate(gpus)
     )
     return (*accelerators, cpu)
+
+
+def _loaded_driver() -> str | None:
+    """The CUDA version of the library that torch would load. A forward-compatibility one is newer than NVML says."""
+    version = ctypes.c_int()
+    try:
+        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except (OSError, AttributeError):
+        return None
+    return None if failed else f"{version.value // 1000}.{version.value % 1000 // 10}"
 
 
 def _from_torch(build: TorchBuild) -> list[Gpu]:
