@@ -13,11 +13,14 @@ from torch.nn.functional import pad
 
 import attn_registry as ar
 from attn_backends.torch_sdpa import dense, fused, paged
+from attn_registry import reference
 from problems import Draw, check
 
 pytestmark = pytest.mark.slow
 
 CPU_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+#: How far the efficient kernel's offsets into one head's bias reach.
+SCORES = [2**32]
 
 
 class AsCuda(torch.Tensor):
@@ -32,6 +35,7 @@ def attend(q, k, v, bias, causal, scale):
     for each in (q, k, v):
         assert each.stride(-1) == 1
         assert each.numel()
+        assert len(each) <= 65_535, "the batch is an axis of the grid"
         assert not any(offset % 8 for offset in (*each.stride()[:-1], each.storage_offset(), each.shape[-1]))
     assert not causal or (q.shape[2] == k.shape[2] and bias is None)
     size = max(q.shape[3], v.shape[3])
@@ -72,6 +76,8 @@ def calls(monkeypatch):
         assert q.shape[1] == k.shape[1]
         if bias is not None:
             assert (bias.shape, bias.dtype, bias.stride(3)) == ((*q.shape[:3], k.shape[2]), q.dtype, 1)
+            assert bias.shape[2] * bias.stride(2) <= SCORES[0], "the offset into the bias overflows"
+            assert k.shape[1] == 1 or (k.stride(1) and v.stride(1)), "it misreads expanded heads"
             assert not any(offset % 8 for offset in (*bias.stride()[:3], bias.storage_offset()))
         out, lse = attend(q, k, v, bias, is_causal, scale)
         return out, pad(lse, (0, -q.shape[2] % 32), value=torch.nan) if keep_lse else lse[..., :0], nothing, nothing
@@ -81,6 +87,7 @@ def calls(monkeypatch):
 
     def public(q, k, v, bias, *arguments, **options):
         seen["public"] += 1
+        assert len(q) <= 65_535
         seen["risky for cuDNN"] += bias is not None or q.shape[2] == 1
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, bias, *arguments, **options)
 
@@ -150,3 +157,32 @@ def test_grouped_heads_with_a_float_mask_stay_off_the_math_kernel(calls):
     q, k = (torch.randn(1, 64, heads, 8).bfloat16().as_subclass(AsCuda) for heads in (32, 8))
     ar.attention(q, k, k, mask=torch.randn(64, 64))
     assert calls == {"efficient": 1}
+
+
+def agrees(q, k, v, **options):
+    found = ar.attention(*(each.as_subclass(AsCuda) for each in (q, k, v)), **options)
+    expected, _ = reference.attention(q, k, v, **options)
+    torch.testing.assert_close(found.as_subclass(torch.Tensor).double(), expected, atol=0.01, rtol=0)
+
+
+def test_a_mask_past_32_bit_offsets_goes_in_rows(calls, monkeypatch):
+    assert SCORES[0] >= fused._MOST_SCORES
+    monkeypatch.setattr(fused, "_MOST_SCORES", 1000)
+    monkeypatch.setitem(globals(), "SCORES", [1000])
+    agrees(*torch.randn(3, 2, 40, 2, 8).half(), mask=torch.rand(40, 40) < 0.7)
+    assert calls == {"efficient": 2}
+
+
+def test_expanded_heads_are_copied_under_a_mask(calls):
+    q, k = torch.randn(1, 33, 4, 8).half(), torch.randn(1, 33, 1, 8).half().expand(-1, -1, 4, -1)
+    agrees(q, k, k, mask=torch.rand(33, 33) < 0.7)
+    assert calls == {"efficient": 1}
+
+
+@pytest.mark.parametrize(
+    ("kv_len", "masked", "kernel"), [(2, False, "public"), (3, False, "flash"), (2, True, "efficient")]
+)
+def test_a_batch_past_the_grid_takes_two_launches(calls, kv_len, masked, kernel):
+    q, k = (torch.randn(65_600, length, 1, 8).half() for length in (2, kv_len))
+    agrees(q, k, k, mask=torch.rand(65_600, 1, 2, 2) < 0.7 if masked else None)
+    assert calls[kernel] == 2

@@ -16,10 +16,17 @@ from attn_registry.toolkit import Result
 
 from .problem import Inputs, Rules
 
+#: Takes q, k, v, an additive bias, the causal flag (square problems only) and the rules.
+Run = Callable[[Tensor, Tensor, Tensor, Tensor | None, bool, Rules], Result]
+
+# The batch is an axis of the CUDA kernels' grids.
+_MOST_BATCH = 65_535
+# The efficient kernel counts one head's scores in 32 bits, for the bias and for dropout.
+_MOST_SCORES = 2**32 - 1
+
 
 class Fused(NamedTuple):
-    #: Takes q, k, v, an additive bias, the causal flag (square problems only) and the rules.
-    run: Callable[[Tensor, Tensor, Tensor, Tensor | None, bool, Rules], Result]
+    run: Run
     #: It reads fewer KV heads than query heads without their being repeated.
     groups: bool
     #: It builds the whole score matrix, so its tiles must stay small.
@@ -72,6 +79,8 @@ def _pick_cuda(inputs: Inputs, rules: Rules, biased: bool) -> Fused | None:
         # each shape and has failed for one query, with a mask, with dropout, and in old versions.
         plain = q.shape[2] == k.shape[2] > 1 and not (rules.want_lse or rules.ragged or rules.deterministic)
         return _TORCHS_CHOICE if plain and not rules.dropout and _cudnn_is_sound() else _FLASH
+    if rules.dropout and q.shape[2] * k.shape[2] > _MOST_SCORES:
+        return None
     # Asked about one head for each group, because it will get the heads folded or repeated.
     ungrouped = cuda.SDPAParams(q[:, :: inputs.group], k, v, None, rules.dropout, False, False)
     return _EFFICIENT if cuda.can_use_efficient_attention(ungrouped) else None
@@ -99,9 +108,13 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, r
 def _efficient(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, rules: Rules) -> Result:
     if bias is not None:
         # Each row of the bias must start on a 16-byte boundary.
-        keys = bias.shape[3]
-        padded = bias.new_zeros((*bias.shape[:3], -(-keys // 16) * 16))
-        bias = padded[..., :keys].copy_(bias).expand(*q.shape[:3], keys)
+        keys, stride = bias.shape[3], -(-bias.shape[3] // 16) * 16
+        # Under a bias it has misread heads that are one head expanded.
+        k, v = (each if each.stride(1) else each.contiguous() for each in (k, v))
+        if bias.shape[2] > (rows := max(1, _MOST_SCORES // stride)):
+            parts = zip(q.split(rows, 2), bias.split(rows, 2), strict=True)
+            return _joined([_efficient(own, k, v, own_bias, causal, rules) for own, own_bias in parts], 2)
+        bias = bias.new_zeros((*bias.shape[:3], stride))[..., :keys].copy_(bias).expand(*q.shape[:3], keys)
     keep_lse = rules.want_lse or Inputs(q, k, v).needs_grad
     out, lse, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
         q, k, v, bias, keep_lse, rules.dropout, causal, scale=rules.scale
@@ -121,8 +134,25 @@ def _mps(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, rul
     return _public(q.contiguous(), k.contiguous(), v.contiguous(), bias, causal, rules)
 
 
+def _within_the_grid(run: Run) -> Run:
+    def sliced(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, rules: Rules) -> Result:
+        if len(q) <= _MOST_BATCH:
+            return run(q, k, v, bias, causal, rules)
+        parts = []
+        for at in (slice(start, start + _MOST_BATCH) for start in range(0, len(q), _MOST_BATCH)):
+            parts.append(run(q[at], k[at], v[at], bias if bias is None or len(bias) == 1 else bias[at], causal, rules))
+        return _joined(parts, 0)
+
+    return sliced
+
+
+def _joined(parts: list[Result], dim: int) -> Result:
+    lses = [lse for _, lse in parts if lse is not None]
+    return torch.cat([out for out, _ in parts], dim), torch.cat(lses, dim) if lses else None
+
+
 _CPU_FLASH = Fused(_cpu_flash, groups=True, lenient=True)
-_FLASH = Fused(_flash, groups=True)
-_EFFICIENT = Fused(_efficient, groups=False)
-_TORCHS_CHOICE = Fused(_public, groups=True)
+_FLASH = Fused(_within_the_grid(_flash), groups=True)
+_EFFICIENT = Fused(_within_the_grid(_efficient), groups=False)
+_TORCHS_CHOICE = Fused(_within_the_grid(_public), groups=True)
 _MPS = Fused(_mps, groups=False, quadratic=True)
