@@ -95,6 +95,8 @@ class Package:
         module: What `list` imports, in a child process, to tell broken from working.
         install: The install command, if it is not plain pip; or a function that fits one to the platform.
         also_named: Other distributions that are the same package, such as a build for another vendor. Any one will do.
+        assumed: Named platforms count it as installed. Pass False for one that nobody installs for this backend's
+            sake, such as an engine that brings a kernel along.
 
     Raises:
         AttentionError: A field is malformed.
@@ -106,6 +108,7 @@ class Package:
     module: str | None = None
     install: str | Callable[[Platform], str] | None = None
     also_named: Collection[str] = ()
+    assumed: bool = True
 
     def __post_init__(self) -> None:
         set_fields(self, also_named=_many("also_named", self.also_named, str))
@@ -253,6 +256,8 @@ class Variant:
     Attributes:
         name: A letter, then letters, digits and underscores.
         aliases: Other names for it.
+        provides: Another variant of the same backend, whose kernels this one brings from somewhere else. Requests
+            and rules that name that variant cover this one too.
         hardware: The devices that it runs on, as `Hardware` values or kinds. Any one will do.
         packages: The distributions that it needs.
         facts: What else it must know about the machine.
@@ -271,6 +276,7 @@ class Variant:
 
     name: str
     aliases: Collection[str] = ()
+    provides: str | None = None
     hardware: Collection[Hardware | str] = ()
     packages: Collection[Package] = ()
     facts: Collection[Fact] = ()
@@ -292,6 +298,7 @@ class Variant:
             self,
             name=_name(self.name),
             aliases=tuple(_name(alias) for alias in _many("aliases", self.aliases, str)),
+            provides=None if self.provides is None else _name(self.provides),
             hardware=_hardware(self.hardware),
             packages=_many("packages", self.packages, Package),
             facts=_many("facts", self.facts, Fact),
@@ -356,6 +363,13 @@ class Backend(Variant):
             for what in ("hardware", "capabilities", "build"):
                 if not (getattr(part, what) or getattr(self, what)):
                     raise PluginError(f"{part.name!r} declares no {what}.")
+        self._check_names()
+
+    def _check_names(self) -> None:
+        originals = [part.name for part in self.variants if part.provides is None]
+        for part in (self, *self.variants):
+            if part.provides is not None and (part is self or part.provides not in originals):
+                raise PluginError(f"{part.name!r} provides {part.provides!r}, which is no variant beside it.")
         names = [name for part in (self, *self.variants) for name in {part.name, *part.aliases}]
         for name in names:
             if names.count(name) > 1:

@@ -23,7 +23,7 @@ def as_seen_by(candidate: Candidate, platform: Platform) -> Platform:
     if platform.source != "named":
         return platform
     return platform.filled(
-        {package.distribution: package.checked for part in candidate.parts for package in part.packages},
+        {each.distribution: each.checked for part in candidate.parts for each in part.packages if each.assumed},
         {fact.name: fact.assumed for part in candidate.parts for fact in part.facts},
     )
 
@@ -134,7 +134,10 @@ def _unmet_package(package: Package, platform: Platform) -> Iterator[Rejection]:
         yield declaration_fault(package.install, error)
         command = None
     hint = f"Run: {command or f'pip install {needed!r}'}"
-    if found is None:
+    if found is None and not package.assumed and platform.source == "named":
+        message = f"comes with {needed}, which a named platform is not taken to have"
+        yield Rejection("missing_package", message, "Take a snapshot of a machine that has it.")
+    elif found is None:
         yield Rejection("missing_package", f"needs {needed}, which is not installed", hint)
     else:
         yield Rejection("missing_version", f"needs {needed}, found {found}", hint)
