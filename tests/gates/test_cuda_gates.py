@@ -1,9 +1,10 @@
-"""Every fused CUDA call that torch_sdpa or torch_cudnn_sdpa makes is one that torch's real gates accept for that card.
+"""Every fused CUDA call that we make into torch is one that its real gates accept for that card.
 
 It needs a CUDA build of torch but no GPU: `make test-cuda-build`.
 """
 
 import json
+import mmap
 import os
 import subprocess
 import sys
@@ -49,3 +50,16 @@ def test_torch_accepts_every_fused_call(runtime, sm):
 def test_torch_accepts_what_cudnn_declares_and_refuses_the_rest(runtime, sm):
     seen = ask("cudnn_child.py", runtime, sm)
     assert seen.keys() == ({"refused"} if sm == 75 else {"accepted", "refused"})
+
+
+@pytest.mark.parametrize("sm", [75, 80, 89, 120])
+def test_torch_accepts_what_its_flash_attention_declares_and_refuses_the_rest(runtime, sm):
+    seen = ask("flash_child.py", runtime, sm)
+    assert seen.keys() == ({"refused"} if sm == 75 else {"accepted", "refused"})
+
+
+@pytest.mark.parametrize("option", ["alibi", "softcap"])
+def test_torch_still_compiles_these_out_of_its_flash_attention(option):
+    library = Path(torch.__file__).parent / "lib/libtorch_cuda.so"
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as code:
+        assert code.find(f"This flash attention build does not support {option}".encode()) >= 0

@@ -1,10 +1,10 @@
-"""fa: FlashAttention. Its three generations are separate packages, each with limits of its own."""
+"""fa: FlashAttention. Its three generations are separate packages, and torch, vLLM and SGLang bring builds of them."""
 
 from collections.abc import Iterator
 
 from attn_registry import Backend, hookimpl
 
-from . import declare_fa2, declare_fa3, declare_fa4
+from . import declare_fa2, declare_fa3, declare_fa4, providers
 
 
 @hookimpl
@@ -14,5 +14,5 @@ def attention_backends() -> Iterator[Backend]:
         aliases=("flash_attn", "flash_attention"),
         contract=3,
         summary="FlashAttention 2, 3 and 4",
-        variants=(declare_fa2.VARIANT, declare_fa3.VARIANT, declare_fa4.VARIANT),
+        variants=(declare_fa2.VARIANT, declare_fa3.VARIANT, declare_fa4.VARIANT, *providers.VARIANTS),
     )

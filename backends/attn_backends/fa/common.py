@@ -9,6 +9,8 @@ from .._declining import declined
 DTYPES = ("float16", "bfloat16")
 PACKED, PAGED = ("dense", "varlen"), ("prefill", "decode")
 SCORING = ("causal", "gqa", "window", "noncausal_window", "softcap", "lse", "deterministic", "cuda_graph")
+#: Composable Kernel's offsets are signed 32-bit numbers.
+ROCM_OFFSETS = 2**31 - 1
 
 
 def shared_limits(spec: Spec) -> Iterator[Rejection]:

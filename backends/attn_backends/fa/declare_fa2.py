@@ -1,7 +1,7 @@
 """FlashAttention-2, on NVIDIA cards from SM80 and on AMD Instinct."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from attn_registry import (
     CallLimit,
@@ -18,28 +18,31 @@ from attn_registry import (
     Variant,
 )
 
-from .._declining import declined
-from .common import DTYPES, PACKED, PAGED, SCORING, shared_limits
+from .._declining import declined, too_many_elements
+from .common import DTYPES, PACKED, PAGED, ROCM_OFFSETS, SCORING, shared_limits
 
 # Its default build has code for SM80, 90, 100 and 120, which also runs on later minor versions.
-_NVIDIA = Hardware("cuda", sm=(80, 86, 87, 89, 90, 100, 103, 120, 121))
+NVIDIA = Hardware("cuda", sm=(80, 86, 87, 89, 90, 100, 103, 120, 121))
 _AMD = Hardware("rocm", archs=("gfx90a", "gfx942", "gfx950"))
 _AMD_TRITON = "FLASH_ATTENTION_TRITON_AMD_ENABLE"
 _WIDE_BACKWARD_BYTES = 144 * 1024
 
 
-def _paged(hardware: Hardware, step: int) -> Capability:
-    return Capability(
-        forms=PAGED,
-        dtypes=DTYPES,
-        features=(*SCORING, "alibi"),
-        # It would pad any other size, by copying the whole cache.
-        head_sizes=range(8, 257, 8),
-        hardware=(hardware,),
-        page_sizes=range(step, 65_537, step),
-        preferred_page_size=step,
-        needs_zeroed=True,
-    )
+def paged(hardware: Hardware, step: int, features: Collection[str] = (*SCORING, "alibi")) -> Iterator[Capability]:
+    for form in PAGED:
+        yield Capability(
+            forms=form,
+            dtypes=DTYPES,
+            features=features,
+            # It would pad any other size, by copying the whole cache.
+            head_sizes=range(8, 257, 8),
+            hardware=(hardware,),
+            page_sizes=range(step, 65_537, step),
+            preferred_page_size=step,
+            needs_zeroed=True,
+            # To take out the rows without keys.
+            needs_host_lengths=form == "prefill",
+        )
 
 
 def beyond_amd_triton(spec: Spec) -> list[str]:
@@ -48,13 +51,22 @@ def beyond_amd_triton(spec: Spec) -> list[str]:
 
 
 def _limits(setup: Setup) -> Iterator[Rejection | CallLimit]:
-    spec, platform, features = setup.spec, setup.platform, setup.spec.features
-    yield from shared_limits(spec)
+    spec, platform = setup.spec, setup.platform
     if platform.facts["fa2_amd_triton"]:
         for what in beyond_amd_triton(spec):
             yield declined("build", f"{what} in its Triton build", f"Unset {_AMD_TRITON}, or choose another backend.")
     elif platform.kind == "rocm" and spec.softcap:
         yield declined("softcap", "a soft cap on ROCm, where its kernels ignore one")
+    if platform.kind == "rocm" and spec.dropout and "cuda_graph" in spec.needs:
+        yield declined("cuda_graph", "dropout in a graph on ROCm, where it draws its seed on the default stream")
+    if platform.kind == "rocm" and not spec.paged:
+        yield too_many_elements(spec, ROCM_OFFSETS)
+    yield from limits_of_any_build(setup)
+
+
+def limits_of_any_build(setup: Setup) -> Iterator[Rejection | CallLimit]:
+    spec, platform, features = setup.spec, setup.platform, setup.spec.features
+    yield from shared_limits(spec)
     if spec.dropout and spec.softcap:
         yield declined("dropout", "dropout together with a soft cap")
     if spec.dropout and "lse" in features:
@@ -83,10 +95,10 @@ def _limits(setup: Setup) -> Iterator[Rejection | CallLimit]:
         yield CallLimit("window", "takes no more queries than keys under a window that is open to the right", misplaced)
 
 
-def _rank(setup: Setup) -> Rank:
+def rank(setup: Setup) -> Rank:
     sm = setup.platform.sm
     if setup.spec.paged:
-        return Rank(60, "a vendor's paged kernel, though only for large pages")
+        return Rank(60, "a vendor's paged kernel, though an old one")
     if sm is not None and 90 <= sm < 120:
         return Rank(60, "written for Ampere, so about half as fast here as later generations")
     return Rank(80, "the generation that is tuned for this kind of card")
@@ -100,18 +112,18 @@ def _install(platform: Platform) -> str:
 VARIANT = Variant(
     name="fa2",
     aliases=("flash_attention_2",),
-    hardware=(_NVIDIA, _AMD),
+    hardware=(NVIDIA, _AMD),
     # With FA4 alone, `flash_attn` imports too, as an empty namespace.
-    packages=(Package("flash-attn", "2.8.3.post2", ">=2.7,<3", "flash_attn.flash_attn_interface", _install),),
+    packages=(Package("flash-attn", "2.8.3.post2", ">=2.8,<3", "flash_attn.flash_attn_interface", _install),),
     facts=(Fact("fa2_amd_triton", lambda: "on" if os.environ.get(_AMD_TRITON) == "TRUE" else None),),
     capabilities=(
         Capability(
             forms=PACKED, dtypes=DTYPES, features=(*SCORING, "alibi", "dropout", "grad"), head_sizes=range(1, 257)
         ),
-        _paged(_NVIDIA, 256),
-        _paged(_AMD, 128),
+        *paged(NVIDIA, 256),
+        *paged(_AMD, 128),
     ),
     limits=_limits,
-    rank=_rank,
-    build="attn_backends.fa.fa2:Flash2",
+    rank=rank,
+    build="attn_backends.fa.fa2:Upstream2",
 )

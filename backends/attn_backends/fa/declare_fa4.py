@@ -13,21 +13,23 @@ _GEFORCE = Hardware("cuda", sm=(120, 121))
 _FEATURES = (*SCORING, "sinks", "head_size_v")
 
 
-def _limits(setup: Setup) -> Iterator[Rejection | Note]:
+def limits(setup: Setup) -> Iterator[Rejection | Note]:
     spec, major = setup.spec, (setup.platform.sm or 0) // 10
     sizes, grad = (spec.head_size, spec.head_size_v), "grad" in spec.needs
     yield from shared_limits(spec)
     if major in (10, 11) and max(sizes) > 128 and sizes not in ((192, 128), (256, 256)):
         yield declined("head_size", f"head sizes {sizes} on this card: above 128, only (192, 128) and (256, 256)")
-    if grad and major == 9 and spec.group_size > 1 and sizes[0] != sizes[1]:
-        yield declined("head_size_v", "gradients for grouped heads with a V size of their own on SM90")
+    if grad and major == 9 and sizes[0] != sizes[1] and (spec.group_size > 1 or sizes != (192, 128)):
+        yield declined(
+            "head_size_v", f"gradients for head sizes {sizes} on SM90: only (192, 128) without grouped heads"
+        )
     if grad and major == 12:
         for feature in sorted(spec.features & {"deterministic", "sinks"}):
             yield declined(feature, f"gradients together with '{feature}' on SM12x")
-    yield Note("compiles", "compiles for seconds at its first call; warmup() does that ahead")
+    yield Note("compiles", "compiles for seconds at each new range of sizes; warmup() does the usual ones ahead")
 
 
-def _rank(setup: Setup) -> Rank:
+def rank(setup: Setup) -> Rank:
     major = (setup.platform.sm or 0) // 10
     if major in (10, 11):
         return Rank(80 if setup.spec.paged else 95, "written for Blackwell")
@@ -47,7 +49,7 @@ def _paged(*hardware: Hardware, fp8: tuple[str, ...] = ()) -> Capability:
     return Capability(
         forms=PAGED,
         dtypes=DTYPES,
-        features=_FEATURES,
+        features=(*_FEATURES, "tensor_scales") if fp8 else _FEATURES,
         head_sizes=range(16, 257, 16),
         hardware=hardware,
         # A page that is one tile is loaded by TMA.
@@ -75,7 +77,7 @@ VARIANT = Variant(
         _paged(_BLACKWELL, fp8=("fp8_e4m3", "fp8_e5m2")),
         _paged(_AMPERE, _HOPPER, _THOR, _GEFORCE),
     ),
-    limits=_limits,
-    rank=_rank,
+    limits=limits,
+    rank=rank,
     build="attn_backends.fa.fa4:Flash4",
 )

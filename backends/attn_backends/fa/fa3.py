@@ -1,4 +1,4 @@
-"""The calls of FlashAttention-3."""
+"""FlashAttention-3 from upstream's own build."""
 
 import importlib
 import importlib.util
@@ -10,28 +10,25 @@ from attn_registry import Setup
 from attn_registry.toolkit import Call, Result
 
 from .declare_fa3 import MODULES
-from .flash import Flash, pair, sequences_of
+from .flash import pair, sequences_of
+from .flash3 import Flash3, cache_of
 
 upstream = importlib.import_module(next(filter(importlib.util.find_spec, MODULES), "flash_attn_interface"))
 
 
-class Flash3(Flash):
+class Upstream3(Flash3):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        # 0 lets it choose how far to split the keys.
-        self._splits = int("SPLIT" in (setup.platform.facts["fa3_left_out"] or "").split())
+        self.can_split = "SPLIT" not in (setup.platform.facts["fa3_left_out"] or "").split()
 
-    def attend(self, call: Call, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, **options: Any) -> Result:
-        if call.batch is not None and self.spec.paged:
-            indices = call.batch.device
-            options |= {"page_table": indices.page_table, "cache_seqlens": indices.kv_lens}
-            options |= {"cu_seqlens_q": indices.cu_seqlens_q, "max_seqlen_q": call.batch.max_q_len}
-            options |= {"num_splits": self._splits, "return_softmax_lse": call.return_lse}
+    def forward(self, call: Call, q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, **options: Any) -> Result:
+        if self.spec.paged:
+            options |= {"qv": qv, "return_softmax_lse": call.return_lse, **cache_of(call)}
             return pair(upstream.flash_attn_with_kvcache(q, k, v, **options))
 
         # Old builds lack the keyword, and are declined where it is needed.
         options |= {"return_attn_probs": True} if call.return_lse else {}
-        options |= {"deterministic": self.deterministic, "num_splits": 1 if call.needs_grad else self._splits}
+        options["deterministic"] = self.deterministic
         if self.spec.form == "dense":
             return pair(upstream.flash_attn_func(q, k, v, **options))
         return pair(upstream.flash_attn_varlen_func(q, k, v, **sequences_of(call), **options))

@@ -1,4 +1,4 @@
-"""The calls of FlashAttention-4."""
+"""FlashAttention-4 from the flash-attn-4 package."""
 
 from typing import Any, ClassVar
 
@@ -8,7 +8,8 @@ from torch import Tensor
 from attn_registry import AttentionError, Setup
 from attn_registry.toolkit import Call, Result
 
-from .flash import Flash, pair, sequences_of
+from .flash import Flash, head_scales, pair, sequences_of
+from .ladder import climb
 
 
 class Flash4(Flash):
@@ -26,10 +27,16 @@ class Flash4(Flash):
             )
         self._can_split = sm is not None and sm // 10 in (10, 11)
 
+    def warmup(self) -> None:
+        climb(self)
+
     def attend(self, call: Call, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, **options: Any) -> Result:
         options |= {"deterministic": self.deterministic, "return_lse": call.return_lse}
         if sinks is not None:
             options["learnable_sink"] = sinks.float()
+        if call.k_scales is not None or call.v_scales is not None:
+            k_scales, v_scales = (None if each is None else each.contiguous() for each in head_scales(call))
+            options["scales"] = upstream.TensorwiseScales(k=k_scales, v=v_scales)
         if call.batch is None or self.spec.form == "dense":
             return pair(upstream.flash_attn_func(q, k, v, **options))
         options |= sequences_of(call)
