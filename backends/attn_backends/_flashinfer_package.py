@@ -73,8 +73,11 @@ def _nvcc_version() -> str | None:
 def _prebuilt() -> str | None:
     if _matching("flashinfer-jit-cache"):
         return "its flashinfer-jit-cache package"
-    built = any(_cache().glob(f"{_version(DISTRIBUTION)}/*/cached_ops/*/*.so"))
-    return "its earlier builds" if built else None
+    return "its earlier builds" if was_built("*") else None
+
+
+def was_built(modules: str) -> bool:
+    return any(_cache().glob(f"{_version(DISTRIBUTION)}/*/cached_ops/{modules}/*.so"))
 
 
 def _cubins() -> str | None:
@@ -104,7 +107,7 @@ FACTS = (
 )
 
 
-def _obstacle(platform: Platform) -> str | None:
+def compile_obstacle(platform: Platform) -> str | None:
     """Why it cannot compile for this card."""
     sm, nvcc = platform.sm or 0, platform.facts["flashinfer_nvcc"]
     needed = 12090 if sm in (103, 121) else 12080 if sm >= 100 else 12000
@@ -118,7 +121,7 @@ def requires(platform: Platform) -> Iterator[Rejection]:
     if platform.facts["flashinfer_cache"] != "writable":
         message = "cannot be imported, because its cache folder is not writable"
         yield Rejection("broken_cache", message, "Point FLASHINFER_WORKSPACE_BASE at a writable folder.")
-    if (obstacle := _obstacle(platform)) and not platform.facts["flashinfer_prebuilt"]:
+    if (obstacle := compile_obstacle(platform)) and not platform.facts["flashinfer_prebuilt"]:
         hint = f"Install the CUDA toolkit and ninja, or get prebuilt kernels. {DOWNLOAD}"
         yield Rejection("missing_compiler", f"has no prebuilt kernels, and cannot compile any: {obstacle}", hint)
     targets, sm = platform.facts["flashinfer_arch_list"], platform.sm or 0
@@ -129,7 +132,7 @@ def requires(platform: Platform) -> Iterator[Rejection]:
 
 
 def first_use(platform: Platform) -> Note:
-    if obstacle := _obstacle(platform):
+    if obstacle := compile_obstacle(platform):
         message = f"cannot compile ({obstacle}), and {platform.facts['flashinfer_prebuilt']} may lack this kernel"
         return Note("prebuilt_only", f"{message}; verify=True finds out at start-up")
     return Note("compiles", "may compile for minutes at its first call; warmup() does that ahead")

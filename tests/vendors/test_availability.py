@@ -62,14 +62,15 @@ TOOLS = ("bin/nvcc", "bin/ninja", "bin/c++")
 
 @pytest.fixture
 def machine(tmp_path):
-    if {"flash_attn", "flashinfer"} & set(packages_distributions()):
+    if {"flash_attn", "flashinfer", "vllm", "sgl_fa3"} & set(packages_distributions()):
         pytest.skip("a real vendor package is installed")
     return Machine(tmp_path)
 
 
 def test_missing_packages_come_with_their_install_commands(machine):
     found = machine.statuses()
-    assert {found[name][0] for name in ("fa", "fa2", "fa3", "fa4", "flashinfer", "trtllm_mha")} == {"missing"}
+    assert {found[name][0] for name in ("fa2", "fa3", "fa4", "flashinfer", "trtllm_mha")} == {"missing"}
+    assert [found[name][0] for name in ("fa", "fa2_torch", "fa3_vllm")] == ["available", "available", "missing"]
     assert "--no-build-isolation flash-attn" in found["fa2"][1]
     assert "flash-attn-4[cu13]" in found["fa4"][1]
     assert "flashinfer download-kernels" in found["flashinfer"][1]
@@ -93,6 +94,16 @@ def test_each_generation_is_detected_on_its_own(machine):
     assert "undefined symbol" in found["fa2"][1]
 
 
+def test_the_engines_builds_are_found(machine):
+    machine.install("sgl-fa3", "0.1.0.post1", "sgl_fa3/__init__.py")
+    machine.install("vllm", "0.35.0", "vllm/__init__.py")
+    machine.write("vllm/vllm_flash_attn/__init__.py")
+    machine.write("vllm/vllm_flash_attn/_vllm_fa3_C.abi3.so")
+    found = machine.statuses()
+    assert [found[name][0] for name in ("fa3_sglang", "fa3_vllm", "fa2_vllm")] == ["available", "available", "missing"]
+    assert "is not in this build of vLLM" in found["fa2_vllm"][1]
+
+
 def test_flashinfer_needs_a_compiler_or_prebuilt_kernels(machine):
     machine.with_flashinfer("bin/c++")
     status, reason = machine.statuses()["flashinfer"]
@@ -110,9 +121,13 @@ def test_flashinfer_needs_a_compiler_or_prebuilt_kernels(machine):
     assert machine.statuses("rtx5090")["flashinfer"][0] == "missing"
 
 
-def test_prebuilt_kernels_of_the_same_version_do(machine):
+def test_prebuilt_kernels_of_the_same_version_do_but_not_for_fmha_v2(machine):
     machine.with_flashinfer()
     machine.install("flashinfer-jit-cache", "0.7.8+cu130")
+    found = machine.statuses()
+    assert [found[name][0] for name in ("flashinfer", "xqa", "fmha_v2")] == ["available", "available", "missing"]
+    assert "never prebuilt" in found["fmha_v2"][1]
+    machine.write(".cache/flashinfer/0.7.8/90a/cached_ops/trtllm_fmha_v2_q_paged_kv_nhd_bf16_bf16/module.so")
     assert machine.statuses()["fmha_v2"][0] == "available"
 
 

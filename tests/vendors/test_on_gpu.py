@@ -8,8 +8,11 @@ from attn_registry.testing import assert_conforms
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
+PROVIDERS = ["fa2_torch", "fa2_vllm", "fa3_vllm", "fa3_sglang", "fa4_vllm"]
+
+
 @pytest.mark.parametrize(
-    "name", ["fa2", "fa3", "fa4", "flashinfer", "trtllm_gen", "xqa", "fmha_v2", "torch_cudnn_sdpa"]
+    "name", ["fa2", "fa3", "fa4", *PROVIDERS, "flashinfer", "trtllm_gen", "xqa", "fmha_v2", "torch_cudnn_sdpa"]
 )
 def test_it_conforms(name):
     (status,) = (part for each in ar.list_backends() for part in (each, *each.variants) if part.name == name)

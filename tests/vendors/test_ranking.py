@@ -6,6 +6,9 @@ import attn_registry as ar
 from attn_registry._machine.named import NAMED_PLATFORMS
 
 GQA = {"num_heads": 32, "num_kv_heads": 8, "head_size": 128, "dtype": "bfloat16"}
+DEEPSEEK = {"form": "decode", "latent": True, "num_heads": 128, "num_kv_heads": 1, "scale": 0.07}
+DEEPSEEK |= {"head_size": 576, "head_size_v": 512}
+SCALED = {"kv_dtype": "fp8_e4m3", "needs": "tensor_scales"}
 
 
 def choice(platform, backend=None, options=None, **fields):
@@ -53,6 +56,17 @@ def test_paged_defaults_are_sglangs(platforms, pin, form):
         ("b200", {"form": "decode", "page_size": 1}, "fa4"),
         ("b200", {"form": "prefill", "needs": "multi_item"}, "flashinfer"),
         ("h100", {"form": "decode", "head_size": 100}, "triton"),
+        ("b200", {"form": "decode", "num_heads": 96, "page_size": 64}, "trtllm_gen"),
+        ("a100", {"form": "prefill", "needs": "tree"}, "flashinfer"),
+        ("h100", {"form": "decode", **SCALED}, "fa3"),
+        ("b200", {"form": "decode", **SCALED}, "fa4"),
+        ("b200", DEEPSEEK | SCALED, "trtllm_gen"),
+        ("a100", DEEPSEEK, "flashinfer"),
+        ("h100", DEEPSEEK, "fa3"),
+        ("h100", DEEPSEEK | {"form": "prefill"}, "fa3"),
+        ("h100", DEEPSEEK | {"kv_dtype": "fp8_e4m3"}, "flashinfer"),
+        ("b200", DEEPSEEK, "trtllm_gen"),
+        ("b200", DEEPSEEK | {"page_size": 1}, "flashinfer"),
     ],
 )
 def test_options_move_the_choice(platform, fields, pin):
@@ -97,6 +111,14 @@ def test_a_rounded_query_is_said_and_can_be_ruled_out(platform, backend, form):
         ("l40s", "fa2", {"head_size": 256, "dropout": 0.1, "needs": "grad"}, "147,456 B of shared memory"),
         ("a100", "fa2", {"form": "prefill", "needs": "grad"}, "gradients"),
         ("mi300x", "fa2", {"form": "decode", "page_size": 64}, "128 to 65536 in steps of 128"),
+        ("mi300x", "fa2", {"dropout": 0.1, "needs": "cuda_graph"}, "dropout in a graph on ROCm"),
+        ("a100", "fa2_torch", {"causal": True, "needs": "alibi"}, "ALiBi"),
+        ("a100", "fa2_torch", {"needs": ["grad", "deterministic"]}, "a switch for the whole process"),
+        ("h100", "fa3", {"form": "decode", "head_size": 576, "head_size_v": 512}, "Pass latent=True"),
+        ("a100", "flashinfer", {"form": "decode", "head_size": 576, "head_size_v": 512}, "Pass latent=True"),
+        ("b200", "trtllm_mha", {"form": "decode", "head_size": 576, "head_size_v": 512}, "Pass latent=True"),
+        ("b200", "trtllm_mha", {"form": "decode", "num_kv_heads": 1}, "only up to 16"),
+        ("b200", "trtllm", {"form": "decode", "head_size": 512, **SCALED}, "tensors only on a latent cache"),
         ("t4", "flashinfer", {}, "bfloat16 on SM75"),
         ("a100", "flashinfer", {"window": (9, 9)}, "a window without the causal rule"),
         ("a100", "flashinfer", {"causal": True, "needs": "alibi"}, "ALiBi"),

@@ -1,10 +1,6 @@
-"""One wrapper for each live plan, and the conversions around its `run`."""
+"""FlashInfer's wrapper for each form."""
 
-import collections
-import math
-import weakref
-from abc import abstractmethod
-from dataclasses import dataclass
+import dataclasses
 from typing import Any
 
 import flashinfer
@@ -18,111 +14,56 @@ from attn_registry.toolkit import (
     EmptyRowFilter,
     Kernel,
     Result,
-    Workspace,
-    aligned,
     check_cache_strides,
     dense_batch,
     visible_keys,
-    with_sinks,
-    workspace,
 )
 
-from .indices import compressed_table, item_positions
+from . import has_fa3_kernels, is_hopper
+from .indices import compressed_table, item_positions, tree_mask
+from .wrapped import Planned, Wrapped, Wrapper, readable
 
-# "auto" would choose among several kernels by the call's shapes, and some of those drop options.
-_KERNELS = {"kv_layout": "NHD", "backend": "fa2"}
-_FP8 = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
-
-
-@dataclass
-class Planned:
-    wrapper: Any
-    filtered: EmptyRowFilter
+_TILE = 128
+# Up to here upstream itself prefers its FlashAttention-2 kernels, which split the keys.
+_SHORT_QUERIES = 64
+# The schedule of its FlashAttention-3 kernels takes 28 bytes for each tile of each head, in a buffer of 8 MiB.
+_MOST_FA3_TILES = 290_000
 
 
-class _Wrapped(Kernel):
+class _Standard(Wrapped):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        spec, dtype = setup.spec, getattr(torch, setup.spec.dtype)
-        self.scoring = {
-            "sm_scale": spec.softmax_scale,
-            "window_left": -1 if spec.reach[0] is None else spec.reach[0],
-            "logits_soft_cap": spec.softcap,
-            "q_data_type": dtype,
-            "kv_data_type": _FP8.get(spec.cache_dtype, dtype),
-        }
+        spec = setup.spec
+        left = -1 if spec.reach[0] is None else spec.reach[0]
+        self.scoring = {"sm_scale": spec.softmax_scale, "window_left": left, "logits_soft_cap": spec.softcap}
+        self.scoring |= self.dtypes
         self.heads = (spec.num_heads, spec.num_kv_heads, spec.head_size)
-        # A wrapper holds 8 MiB on the card and 16 MiB pinned, so those of finished plans are used again.
-        self._idle: collections.deque[Any] = collections.deque(maxlen=4)
+        self._has_fa3 = has_fa3_kernels(setup)
 
-    @property
-    def workspace(self) -> Workspace:
-        return workspace("flashinfer", self.device, self.setup.options["workspace_mib"] << 20)
+    def generation(self, batch: Batch) -> str:
+        if not self._has_fa3 or batch.fixed or batch.tree or batch.delimiters or batch.max_q_len <= _SHORT_QUERIES:
+            return "fa2"
+        tiles = (sum(batch.q_lens) // _TILE + batch.size) * self.spec.num_heads
+        return "fa3" if tiles <= _MOST_FA3_TILES else "fa2"
 
-    @abstractmethod
-    def new_wrapper(self, fixed: Batch | None) -> Any: ...
-
-    @abstractmethod
-    def plan_wrapper(self, wrapper: Any, batch: Batch, **changes: Any) -> None: ...
-
-    def plan(self, batch: Batch) -> Planned | None:
-        return self.planned(EmptyRowFilter(self.spec, batch)) if batch.max_q_len and batch.max_kv_len else None
-
-    def planned(self, filtered: EmptyRowFilter, **changes: Any) -> Planned:
-        # Buffers made under inference_mode could not be planned into outside it.
-        with torch.inference_mode(False), torch.device("cpu"):
-            if filtered.batch.fixed:
-                state = Planned(self.new_wrapper(filtered.batch), filtered)
-            else:
-                state = Planned(self._idle_wrapper(), filtered)
-                weakref.finalize(state, self._idle.append, state.wrapper)
-            self.plan_wrapper(state.wrapper, filtered.batch, **changes)
-        return state
-
-    def _idle_wrapper(self) -> Any:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return self.new_wrapper(None)
-
-    def update(self, state: Planned, batch: Batch) -> None:
-        state.filtered.update(batch)
-        self.plan_wrapper(state.wrapper, state.filtered.batch)
-
-    def attend(self, call: Call, state: Planned, q: Tensor, *keys: Any) -> Result:
-        """Sinks go in afterwards, through the LSE: upstream's kernel for them takes no soft cap and no mask."""
-        q, rows = aligned(state.filtered.queries(q)), sum(state.filtered.batch.q_lens)
-        out = q.new_empty((*q.shape[:2], self.spec.head_size_v))
-        with_lse = call.return_lse or call.sinks is not None
-        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if with_lse else None
-        scales = {"k_scale": call.k_scale} if self.spec.kv_dtype else {}
-        # It insists on exactly the planned rows. A graph's later steps reach past these views, into the padding.
-        with self.workspace.lock:
-            state.wrapper.run(
-                q[:rows], *keys, out=out[:rows], lse=None if lse is None else lse[:rows], return_lse=with_lse, **scales
-            )
-        if call.v_scale != 1:
-            out *= call.v_scale
-        return state.filtered.restored(out, None if lse is None else lse.mul_(math.log(2)))
-
-    def run(self, call: Call) -> Result:
-        out, lse = self.without_sinks(call)
-        return (out, lse) if call.sinks is None or lse is None else with_sinks(out, lse, call.sinks)
-
-    @abstractmethod
-    def without_sinks(self, call: Call) -> Result: ...
+    def warmup(self) -> None:
+        # Planning compiles, and the host's own small call is too short for these kernels.
+        if self._has_fa3:
+            batch = dense_batch(1, _TILE, _TILE, self.device)
+            indices = dataclasses.replace(batch.device, page_table=batch.device.kv_lens.new_zeros(1, 1))
+            self.plan(dataclasses.replace(batch, page_size=_TILE, device=indices))
 
 
-class Varlen(_Wrapped):
-    def new_wrapper(self, fixed: Batch | None) -> Any:
-        return flashinfer.BatchPrefillWithRaggedKVCacheWrapper(self.workspace.memory, **_KERNELS)
+class Varlen(_Standard):
+    def new_wrapper(self, memory: Tensor, generation: str, fixed: Batch | None) -> Any:
+        return flashinfer.BatchPrefillWithRaggedKVCacheWrapper(memory, "NHD", backend=generation)
 
-    def plan_wrapper(self, wrapper: Any, batch: Batch, **changes: Any) -> None:
+    def plan_wrapper(self, wrapper: Wrapper, batch: Batch, **changes: Any) -> None:
         options = self.scoring | {"causal": self.spec.causal, "head_dim_vo": self.spec.head_size_v} | changes
         wrapper.plan(batch.host.cu_seqlens_q, batch.host.cu_seqlens_k, *self.heads, **options)
 
     def without_sinks(self, call: Call) -> Result:
-        return self.attend(call, call.state, call.q, aligned(call.k), aligned(call.v))
+        return self.attend(call, call.state, call.q, readable(call.k), readable(call.v))
 
 
 class Dense(Varlen):
@@ -130,9 +71,9 @@ class Dense(Varlen):
 
     def without_sinks(self, call: Call) -> Result:
         (size, q_len), kv_len = call.q.shape[:2], call.k.shape[1]
-        q, k, v = (each.flatten(0, 1) for each in (call.q, call.k, call.v))
+        q, k, v = (readable(each.flatten(0, 1)) for each in (call.q, call.k, call.v))
         if call.mask is None:
-            out, lse = self.attend(call, self._plan_for(size, q_len, kv_len), q, aligned(k), aligned(v))
+            out, lse = self.attend(call, self._plan_for(size, q_len, kv_len), q, k, v)
         else:
             # A mask replaces the causal rule there, so the rule and the window go into it.
             visible = call.mask[:, 0] & visible_keys(self.spec.reach, q_len, kv_len, self.device)
@@ -140,8 +81,8 @@ class Dense(Varlen):
             filtered = EmptyRowFilter(
                 self.spec.replace(causal=False, window=None), dense_batch(size, q_len, kv_len, self.device)
             )
-            state = self.planned(filtered, custom_mask=visible.flatten(), causal=False, window_left=-1)
-            out, lse = self.attend(call, state, q, aligned(k), aligned(v))
+            state = self.planned(filtered, "fa2", custom_mask=visible.flatten(), causal=False, window_left=-1)
+            out, lse = self.attend(call, state, q, k, v)
             empty = ~visible.any(-1).view(-1, 1)
             out, lse = (
                 out.masked_fill_(empty[..., None], 0),
@@ -154,54 +95,111 @@ class Dense(Varlen):
         last = self._last
         if last is None or last[0] != shape:
             size, q_len, kv_len = shape
-            last = self._last = (
-                shape,
-                self.planned(EmptyRowFilter(self.spec, dense_batch(size, q_len, kv_len, self.device))),
-            )
+            batch = dense_batch(size, q_len, kv_len, self.device)
+            last = self._last = shape, self.planned(EmptyRowFilter(self.spec, batch), self.generation(batch))
         return last[1]
 
 
-class _Paged(_Wrapped):
-    def graph_buffers(self, fixed: Batch) -> list[Tensor]:
-        """For `compressed_table`'s three results."""
-        size, width = fixed.device.page_table.shape
-        return [torch.zeros(length, dtype=torch.int32, device=self.device) for length in (size + 1, size * width, size)]
+def _table_buffers(fixed: Batch) -> list[Tensor]:
+    """For `compressed_table`'s three results."""
+    size, width = fixed.device.page_table.shape
+    return [fixed.device.kv_lens.new_zeros(length) for length in (size + 1, size * width, size)]
 
+
+class _Paged(_Standard):
     def without_sinks(self, call: Call) -> Result:
         check_cache_strides("flashinfer", call.k, call.v)
-        return self.attend(call, call.state, call.q, (call.k, call.v))
+        state: Planned = call.state
+        if state.generation == "fa3" and call.k.stride() != call.v.stride():
+            # Those kernels take K's strides for V, and a plan is made before the cache is seen.
+            state.instead = state.instead or self.planned(state.filtered, "fa2")
+            state = state.instead
+        return self.attend(call, state, call.q, (call.k, call.v))
 
 
 class Prefill(_Paged):
-    def new_wrapper(self, fixed: Batch | None) -> Any:
+    def graph_bytes(self, fixed: Batch) -> int:
+        """In a graph it always splits the keys, and keeps float32 results for each tile that the bounds allow."""
+        spec = self.spec
+        rows = spec.num_heads * (fixed.max_q_len + 1) + spec.num_kv_heads * _TILE * fixed.size
+        return rows * (spec.head_size_v + 1) * 4 + 32
+
+    def new_wrapper(self, memory: Tensor, generation: str, fixed: Batch | None) -> Any:
         graph: dict[str, Any] = {}
         if fixed is not None:
             names = ("paged_kv_indptr_buf", "paged_kv_indices_buf", "paged_kv_last_page_len_buf")
             graph = {"use_cuda_graph": True, "max_total_num_rows": fixed.max_q_len}
-            graph |= dict(zip(names, self.graph_buffers(fixed), strict=True))
+            graph |= dict(zip(names, _table_buffers(fixed), strict=True))
             graph["qo_indptr_buf"] = torch.zeros_like(fixed.device.cu_seqlens_q)
-        return flashinfer.BatchPrefillWithPagedKVCacheWrapper(self.workspace.memory, **_KERNELS, **graph)
+        if fixed is not None and "tree" in self.spec.needs:
+            packed = fixed.max_q_len * fixed.max_kv_len // 8 + fixed.size + 1
+            graph["custom_mask_buf"] = torch.zeros(packed, dtype=torch.uint8, device=self.device)
+            graph["mask_indptr_buf"] = torch.zeros_like(fixed.device.cu_seqlens_q)
+        return flashinfer.BatchPrefillWithPagedKVCacheWrapper(memory, "NHD", backend=generation, **graph)
 
-    def plan_wrapper(self, wrapper: Any, batch: Batch, **changes: Any) -> None:
+    def plan_wrapper(self, wrapper: Wrapper, batch: Batch, **changes: Any) -> None:
         options = self.scoring | {"causal": self.spec.causal} | item_positions(batch, self.device)
+        # A graph has captured the kernel with a mask, so there a step of chains takes one too.
+        if batch.tree or (batch.fixed and "tree" in self.spec.needs):
+            mask = tree_mask(self.spec.pattern, batch).to(self.device, non_blocking=True)
+            options |= {"custom_mask": mask, "causal": False, "window_left": -1}
         wrapper.plan(batch.host.cu_seqlens_q, *compressed_table(batch), *self.heads, batch.page_size, **options)
 
 
 class Decode(_Paged):
-    def new_wrapper(self, fixed: Batch | None) -> Any:
+    def new_wrapper(self, memory: Tensor, generation: str, fixed: Batch | None) -> Any:
         graph: dict[str, Any] = {}
         if fixed is not None:
             names = ("paged_kv_indptr_buffer", "paged_kv_indices_buffer", "paged_kv_last_page_len_buffer")
-            graph = {"use_cuda_graph": True, **dict(zip(names, self.graph_buffers(fixed), strict=True))}
+            graph = {"use_cuda_graph": True, **dict(zip(names, _table_buffers(fixed), strict=True))}
         # Without tensor cores it has only some group sizes.
         wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper
-        return wrapper(self.workspace.memory, use_tensor_cores=True, **_KERNELS, **graph)
+        return wrapper(memory, "NHD", use_tensor_cores=True, backend=generation, **graph)
 
-    def plan_wrapper(self, wrapper: Any, batch: Batch, **changes: Any) -> None:
+    def plan_wrapper(self, wrapper: Wrapper, batch: Batch, **changes: Any) -> None:
         wrapper.plan(*compressed_table(batch), *self.heads, batch.page_size, **self.scoring)
 
 
+class LatentDecode(Wrapped):
+    def generation(self, batch: Batch) -> str:
+        return "fa3" if is_hopper(self.setup.platform) else "fa2"
+
+    def new_wrapper(self, memory: Tensor, generation: str, fixed: Batch | None) -> Any:
+        graph: dict[str, Any] = {}
+        if fixed is not None:
+            graph = dict(zip(("kv_indptr", "kv_indices", "kv_len_arr"), _table_buffers(fixed), strict=True))
+            graph |= {"use_cuda_graph": True, "qo_indptr": torch.zeros_like(fixed.device.cu_seqlens_q)}
+        return flashinfer.mla.BatchMLAPagedAttentionWrapper(memory, backend=generation, **graph)
+
+    def plan_wrapper(self, wrapper: Wrapper, batch: Batch, **changes: Any) -> None:
+        spec = self.spec
+        # It reads the smallest and largest page id, so it is given the host's table where there is one.
+        offsets, pages, _ = compressed_table(batch, on_host=not batch.device_plan)
+        wrapper.plan(
+            metadata=flashinfer.mla.MLAPlanMetadata.csr(batch.host.cu_seqlens_q, offsets, pages, batch.host.kv_lens),
+            num_heads=spec.num_heads,
+            head_dim_ckv=spec.head_size_v,
+            head_dim_kpe=spec.head_size - spec.head_size_v,
+            page_size=batch.page_size,
+            causal=False,
+            sm_scale=spec.softmax_scale,
+            lse_mode="base2" if self.with_lse else "none",
+            **self.dtypes,
+        )
+
+    def without_sinks(self, call: Call) -> Result:
+        check_cache_strides("flashinfer", call.k, call.v)
+        return self.attend(call, call.state, call.q, call.k[:, :, 0])
+
+    def launch(self, call: Call, wrapper: Wrapper, q: Tensor, *keys: Any, **results: Any) -> float:
+        scales = {"ckv_scale": call.k_scale, "kpe_scale": call.k_scale} if self.spec.kv_dtype else {}
+        wrapper.run(query=q, kv_cache=keys[0], **results, **scales)
+        return call.v_scale / call.k_scale
+
+
 def build(setup: Setup) -> Kernel:
-    if setup.spec.paged:
-        return Decode(setup) if setup.spec.form == "decode" else Prefill(setup)
+    if setup.spec.form == "decode":
+        return LatentDecode(setup) if setup.spec.latent else Decode(setup)
+    if setup.spec.form == "prefill":
+        return Prefill(setup)
     return Dense(setup) if setup.spec.form == "dense" else Varlen(setup)

@@ -11,6 +11,7 @@ from attn_registry import (
     CallLimit,
     Capability,
     Extent,
+    Fact,
     Hardware,
     Note,
     Option,
@@ -23,7 +24,7 @@ from attn_registry import (
 )
 
 from .. import _flashinfer_package as package
-from .._declining import declined
+from .._declining import LATENT_SIZES, declined, other_than_deepseek
 
 _HOPPER = Hardware("cuda", sm=(90,))
 _GEFORCE = (Hardware("cuda", sm=(120,), cuda=">=12.8"), Hardware("cuda", sm=(121,), cuda=">=12.9"))
@@ -74,9 +75,16 @@ def _gen_limits(setup: Setup) -> Iterator[Rejection | Note | CallLimit]:
     spec, sizes, skipping = setup.spec, (setup.spec.head_size, setup.spec.head_size_v), skip_softmax(setup)
     if not spec.paged and sizes not in ((128, 128), (256, 256), (192, 128)):
         yield declined("head_size", f"head sizes {sizes} without a cache, only (128, 128), (256, 256) and (192, 128)")
-    # Up to 8, a group shares the one tile that upstream's tests cover.
-    if spec.group_size > 8:
-        yield declined("gqa", f"groups of {spec.group_size} heads, only up to 8")
+    yield from other_than_deepseek(spec)
+    if "tensor_scales" in spec.needs and not spec.latent:
+        yield declined("tensor_scales", "a scale for each KV head, so it takes tensors only on a latent cache")
+    if spec.latent and spec.num_heads > 64 and spec.num_heads != 128:
+        yield declined("gqa", f"{spec.num_heads} heads on a latent cache, only up to 64, or 128")
+    elif spec.latent and skipping:
+        yield _no_skipping("on a latent cache")
+    # In decode a group shares one tile, and every query type has tiles of 8 and 16.
+    elif spec.form == "decode" and not spec.latent and spec.group_size > 16:
+        yield declined("gqa", f"groups of {spec.group_size} heads in decode, only up to 16")
     if spec.group_size == 1 and (spec.page_size or 0) >= 128:
         yield declined("page_size", f"pages of {spec.page_size} without grouped heads", "Use pages of 16, 32 or 64.")
     elif spec.group_size == 1 and spec.paged and spec.page_size is None:
@@ -125,6 +133,15 @@ _GEN = Variant(
         _paged("prefill", _GEN_FEATURES, _GEN_SIZES, rounds_query=True, **_GEN_PAGED),
         _paged("decode", _GEN_FEATURES, _GEN_SIZES, dtypes=("bfloat16",), **_GEN_PAGED),
         _paged("decode", _GEN_FEATURES, _GEN_SIZES, dtypes=("float16",), rounds_query=True, **_GEN_PAGED),
+        _paged(
+            "decode",
+            ("latent", "causal", "gqa", "head_size_v", "lse", "tensor_scales"),
+            LATENT_SIZES,
+            dtypes=("bfloat16",),
+            page_sizes=(32, 64),
+            kv_dtypes=("fp8_e4m3",),
+            rounds_query=True,
+        ),
     ),
     limits=_gen_limits,
     rank=_gen_rank,
@@ -166,8 +183,14 @@ _XQA = Variant(
 
 
 def _fmha_requires(platform: Platform) -> Iterator[Rejection]:
-    if not platform.facts["flashinfer_cublas_headers"] and not platform.facts["flashinfer_prebuilt"]:
-        hint = f"Install cuBLAS's development files into the CUDA toolkit. Or: {package.DOWNLOAD}"
+    """FlashInfer's prebuilt kernels leave these out."""
+    if platform.facts["flashinfer_fmha_v2_built"]:
+        return
+    if obstacle := package.compile_obstacle(platform):
+        hint = "Install the CUDA toolkit and ninja."
+        yield Rejection("missing_compiler", f"is never prebuilt, and cannot be compiled: {obstacle}", hint)
+    elif not platform.facts["flashinfer_cublas_headers"]:
+        hint = "Install cuBLAS's development files into the CUDA toolkit."
         yield Rejection("missing_headers", "needs cublasLt.h to compile, and the CUDA toolkit has none", hint)
 
 
@@ -201,6 +224,7 @@ def _fmha(hardware: tuple[Hardware, ...], sizes: tuple[int, ...], fp8: tuple[str
 _FMHA = Variant(
     name="fmha_v2",
     hardware=(_HOPPER, *_GEFORCE),
+    facts=(Fact("flashinfer_fmha_v2_built", lambda: "yes" if package.was_built("trtllm_fmha_v2*") else None),),
     requires=_fmha_requires,
     capabilities=(
         *_fmha((_HOPPER,), (32, 40, 48, 64, 80, 96, 104, 128, 160, 192, 256), ("fp8_e4m3",)),
