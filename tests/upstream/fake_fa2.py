@@ -5,12 +5,17 @@ from types import SimpleNamespace
 
 import torch
 
-from arithmetic import assert_aligned, attend, bound
+from arithmetic import assert_addressed, assert_aligned, assert_launches, attend, bound
+
+#: On ROCm they are Composable Kernel's.
+offset_bits = 63
 
 
 def install(sm):
     from flash_attn import flash_attn_interface as upstream
 
+    global offset_bits
+    offset_bits = 63 if sm else 31
     for name in ("forward", "varlen_forward", "backward", "varlen_backward"):
         operator = getattr(upstream, f"_flash_attn_{name}")
         operator.register_kernel("cpu")(operator._init_fn)
@@ -48,6 +53,7 @@ class Sequence:
             dtype = torch.bfloat16 if p.is_bf16 else torch.float16
             found = view(self.fields[f"{name}_ptr"], dtype, shape, (row, head, 1), offset)
             assert_aligned(*[found][: found.numel()])
+            assert_addressed(offset_bits, found)
             return found
 
         if not (of_keys and p.block_table):
@@ -58,13 +64,26 @@ class Sequence:
 
     def lse(self):
         p = self.p
-        if p.unpadded_lse and p.seqlenq_ngroups_swapped:
+        if p.unpadded_lse and p.seqlenq_ngroups_swapped and p.block_table:
+            strides, offset = (1, p.total_q), self.index * p.seqlen_q
+        elif p.unpadded_lse and p.seqlenq_ngroups_swapped:
             strides, offset = (p.b, p.seqlen_q * p.b), self.index
         elif p.unpadded_lse:
             strides, offset = (1, p.total_q), self.q_start
         else:
             strides, offset = (1, p.seqlen_q), self.index * p.h * p.seqlen_q
         return view(p.softmax_lse_ptr, torch.float32, (self.q_len, p.h), strides, offset)
+
+    def write_early_exits(self):
+        """For 64 rows without keys, the paged kernel places the LSE as in a dense batch."""
+        p = self.p
+        for first in range(0, self.q_len, 64) if p.block_table and p.unpadded_lse else ():
+            right = 0 if p.is_causal else bound(p.window_size_right)
+            if not self.k_len or (right is not None and first + 64 + self.k_len - self.q_len + right <= 0):
+                rows, offset = min(64, self.q_len - first), self.index * p.h * p.seqlen_q + first
+                assert offset + (p.h - 1) * p.seqlen_q + rows <= p.h * p.total_q, "upstream writes past its LSE"
+                self.lse()[first : first + 64] = torch.nan
+                view(p.softmax_lse_ptr, torch.float32, (rows, p.h), (1, p.seqlen_q), offset).fill_(torch.inf)
 
     def attend(self, q, k, v):
         p, bias, dropout = self.p, None, None
@@ -83,13 +102,23 @@ class Sequence:
 def forward(**fields):
     if fields["p_dropout"] < 1:
         view(fields["rng_state"], torch.int64, (1,)).fill_(fields["seed"])
-    for sequence in (Sequence(fields, index) for index in range(fields["b"])):
+    assert_launches(fields["b"])
+    sequences = [Sequence(fields, index) for index in range(fields["b"])]
+    for sequence in sequences:
         out, lse = sequence.attend(*map(sequence.tensor, "qkv"))
         sequence.tensor("o").copy_(out)
         sequence.lse().copy_(lse.masked_fill(lse == -torch.inf, torch.inf))
+    for sequence in sequences:
+        sequence.write_early_exits()
 
 
 def backward(**fields):
+    assert_launches(fields["b"])
+    for name in ("dq", "dk", "dv") if fields["cu_seqlens_q"] else ():
+        # The rows before the first sequence are left as they were allocated.
+        first = Sequence(fields, 0)
+        rows = first.q_start if name == "dq" else first.k_start
+        view(fields[f"{name}_ptr"], torch.int16, (rows * fields[f"{name}_row_stride"],)).fill_(-1)
     for sequence in (Sequence(fields, index) for index in range(fields["b"])):
         autograd = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
         with autograd, torch.enable_grad():

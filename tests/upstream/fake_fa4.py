@@ -1,5 +1,6 @@
 """Each call goes through FlashAttention-4's real checks on fake CUDA tensors, and then gets numbers on the CPU."""
 
+import importlib
 import inspect
 import os
 import warnings
@@ -12,20 +13,27 @@ from arithmetic import flash, flash_gradients
 #: Set it to compile the real kernel for each call too.
 compiling = False
 compiled = []
+#: The keys of all kernels that upstream would have compiled.
+wanted = set()
+#: Unset it to leave the results as they were allocated, for calls too large to compute.
+computing = True
 
 
-def install(sm):
+def install(sm, package="flash_attn"):
     os.environ |= {"FLASH_ATTENTION_ARCH": f"sm_{sm}", "FLASH_ATTENTION_NUM_SMS": "132"}
     os.environ["CUTE_DSL_ARCH"] = f"sm_{sm}{'a' if sm >= 90 else ''}"
     warnings.simplefilter("ignore")
     import cutlass.cute
     import cutlass.utils
-    from flash_attn.cute import interface
+
+    interface = importlib.import_module(f"{package}.cute.interface")
 
     def compile_if_asked(*arguments, real=cutlass.cute.compile, **options):
+        # Only the forward pass reports its key. The others are asked for once, and then found in their caches.
+        wanted.add(object())
         if compiling:
             compiled.append(real(*arguments, **options))
-        return compiled[-1] if compiling else None
+        return compiled[-1] if compiling else lambda *_, **__: None
 
     cutlass.cute.compile, torch.cuda.current_device = compile_if_asked, lambda: 0
     cutlass.utils.HardwareInfo.__init__ = lambda *_, **__: None
@@ -38,6 +46,8 @@ def checked(interface, real, numbers):
     mode = FakeTensorMode(allow_non_fake_inputs=True)
 
     def on_a_card(value):
+        if hasattr(value, "_fields"):
+            return type(value)(*map(on_a_card, value))
         if not isinstance(value, torch.Tensor):
             return value
         # A CPU build of torch cannot copy a fake CUDA tensor, which upstream does to a transposed gradient.
@@ -51,14 +61,16 @@ def checked(interface, real, numbers):
         fakes = {name: on_a_card(value) for name, value in arguments.arguments.items()}
         # Its deterministic backward pass allocates in a way that a CPU build of torch cannot fake.
         fakes |= {"deterministic": False} if "deterministic" in fakes and int(os.environ["FAKE_SM"]) < 120 else {}
-        interface._compile_misses.set(None if compiling else set())
+        interface._compile_misses.set(None if compiling else wanted)
         with mode:
             shapes = real(**fakes)
+        if not computing:
+            return tuple(None if each is None else torch.empty(each.shape, dtype=each.dtype) for each in shapes)
         results = numbers(arguments.arguments)
         # Upstream decides which results there are, and their shapes and dtypes.
         return tuple(
             None if shape is None else torch.empty(shape.shape, dtype=shape.dtype).copy_(result.view(shape.shape))
-            for shape, result in zip(shapes, [*results, None, None, None], strict=False)
+            for shape, result in zip(shapes, [*results, *[None] * len(shapes)], strict=False)
         )
 
     call.__dict__ = real.__dict__
@@ -66,6 +78,8 @@ def checked(interface, real, numbers):
 
 
 def forward(arguments):
+    if scales := arguments.get("scales"):
+        arguments = arguments | {"k_descale": scales.k, "v_descale": scales.v}
     return flash(arguments, arguments["learnable_sink"])
 
 

@@ -6,6 +6,7 @@ They borrow torch and Triton from the environment. A folder is kept until its re
 import hashlib
 import inspect
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -87,6 +88,28 @@ def flashinfer(folder):
     pip("install", "--no-compile", "--target", folder, "flashinfer-python==0.7.8", "apache-tvm-ffi==0.1.16")
 
 
+def vllm(folder):
+    """The Python of its FlashAttention, and the schemas of the operators in its two binaries."""
+    pip("download", "--dest", folder, "--platform", "manylinux_2_28_x86_64", "vllm==0.35.0")
+    with zipfile.ZipFile(wheel := next(folder.glob("*.whl"))) as archive:
+        names = [name for name in archive.namelist() if name.startswith("vllm/vllm_flash_attn/")]
+        archive.extractall(folder, [name for name in names if name.endswith(".py")])
+        for name in (name for name in names if name.endswith(".so")):
+            schema = re.search(rb"\0((?:varlen_)?fwd\(Tensor[ -~]*)", archive.read(name))[1]
+            (folder / name).with_suffix("").with_suffix(".schema").write_bytes(schema)
+    (folder / "vllm/__init__.py").touch()
+    wheel.unlink()
+
+
+def sglang(folder):
+    """The file in which SGLang calls sgl-fa3."""
+    wheels = ("--platform", "manylinux_2_34_x86_64", "--python-version", "3.11")
+    pip("download", "--dest", folder, *wheels, "sglang==1.0.1")
+    with zipfile.ZipFile(wheel := next(folder.glob("*.whl"))) as archive:
+        (folder / "caller.py").write_bytes(archive.read("sglang/kernels/ops/attention/flash_attention_v3.py"))
+    wheel.unlink()
+
+
 def oldest_triton(folder):
     """torch pins its Triton, so most users have an older one than these tests do."""
     pip("install", "--no-compile", "--target", folder, "triton==3.6.0")
@@ -112,4 +135,4 @@ if __name__ == "__main__":
         print("The upstream packages are built for Linux, so their checks will skip.")
     else:
         with ThreadPoolExecutor(2) as pool:
-            list(pool.map(fetch, (fa2, flashinfer, fa4, fa3, oldest_triton)))
+            list(pool.map(fetch, (fa2, flashinfer, fa4, fa3, vllm, sglang, oldest_triton)))

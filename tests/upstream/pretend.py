@@ -25,6 +25,9 @@ from attn_registry.testing import BackendReport, check_call
 from attn_registry.testing._suite import Suite
 
 HERE = Path(__file__).parent
+#: The folders that a stand-in needs besides its own.
+ALSO = {"torch": ["fa2"], "vllm": ["fa2", "fa4"]}
+ENGINES = {"vllm": {"vllm": "0.35.0"}, "sglang": {"sgl-fa3": "0.1.0.post1"}}
 
 
 class OnCpu(ar.Platform):
@@ -33,10 +36,11 @@ class OnCpu(ar.Platform):
 
 def set_up(card, package):
     global platform, fake
-    platform = OnCpu(**ar.load_platform(card).to_dict())
+    platform = OnCpu(**ar.load_platform(card).to_dict() | {"packages": ENGINES.get(package, {})})
     shared.device_platform = lambda _: platform
     os.environ["FAKE_SM"] = str(platform.sm or 80)
-    site.addsitedir(str(HERE.parents[1] / ".upstream" / package))
+    for folder in (package, *ALSO.get(package, ())):
+        site.addsitedir(str(HERE.parents[1] / ".upstream" / folder))
     torch.set_num_threads(1)
     fake = importlib.import_module(f"fake_{package}")
     fake.install(platform.sm)
@@ -47,13 +51,16 @@ def layer(name, options=None, registry=None, **fields):
     return ar.Attention(spec, name, "cpu", backend_options=options, registry=registry)
 
 
-def failures(name, every=1):
+def failures(name, every=1, only=None):
     """Runs the conformance kit's cases here, and yields each one that fails."""
     catalog, count = ar.Registry()._catalog(), 0
-    for candidate in (each for each in catalog.candidates if each.answers_to(catalog.target(name))):
+    for candidate in (
+        each for each in catalog.candidates if str(catalog.target(name)) in (each.name, each.backend.name)
+    ):
         seed = assess(candidate, ar.Spec(num_heads=1, head_size=64, dtype="fp16"), [platform], Request())
         report = BackendReport(name, "cpu")
-        cases = list(Suite(seed, {}, report)._cases(deep=False))[::every]
+        cases = list(Suite(seed, {}, report)._cases(deep=False))
+        cases = [case for case in cases if only is None or only in case.spec.features][::every]
         assert not report.failed, report
         for case in cases:
             try:
@@ -61,12 +68,12 @@ def failures(name, every=1):
             except Exception:
                 yield f"{case}\n{traceback.format_exc(-4)}"
         count += len(cases)
-    assert count * every > 100
+    assert count * every > (10 if only else 100)
     print(count, "cases")
 
 
-def conforms(name, every=1):
-    found = list(failures(name, every))
+def conforms(name, every=1, only=None):
+    found = list(failures(name, every, only))
     assert not found, "\n".join([*found[:3], f"{len(found)} failures"])
 
 
@@ -83,7 +90,7 @@ def refused(name, words, lengths=([9], [20]), **fields):
         kv_dtypes=FP8_DTYPES,
         cache_orders=[each for own in candidate.declared("capabilities") for each in own.cache_orders][:1],
     )
-    changes = {"hardware": platform.kind, "capabilities": [anything], "limits": None, "deny": ()}
+    changes = {"hardware": platform.kind, "capabilities": [anything], "limits": None, "deny": (), "provides": None}
     variants = [dataclasses.replace(candidate.variant, **changes)] if candidate.variant else []
     registry = ar.Registry(installed=False)
     registry.register(dataclasses.replace(candidate.backend, variants=variants, **changes))
@@ -91,17 +98,19 @@ def refused(name, words, lengths=([9], [20]), **fields):
         check_call(layer(name, registry=registry, **fields), *lengths)
 
 
-def caught(name, module, old, new):
+def caught(name, module, old, new, only=None):
     """With this change to an adapter, some case fails."""
+    assert module not in sys.modules
     found = importlib.util.find_spec(module)
     text = Path(found.origin).read_text()
     assert text.count(old) == 1, f"{module} has changed"
     sys.modules[module] = importlib.util.module_from_spec(found)
     exec(compile(text.replace(old, new), found.origin, "exec"), vars(sys.modules[module]))
-    failure = next(failures(name))
+    failure = next(failures(name, only=only))
     assert "MismatchError" in failure or "upstream" in failure, failure
 
 
 if __name__ == "__main__":
+    sys.modules["pretend"] = sys.modules[__name__]
     set_up(*sys.argv[1:3])
     exec(sys.argv[3])

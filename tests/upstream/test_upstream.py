@@ -13,11 +13,13 @@ from sandbox import ROOT, run
 pytestmark = pytest.mark.slow
 
 PACKAGES = {"trtllm_mha": "flashinfer", "trtllm_gen": "flashinfer", "xqa": "flashinfer", "fmha_v2": "flashinfer"}
+#: What a stand-in needs fetched, where that is not its own name.
+FETCHED = {"cudnn": [], "torch": ["fa2"], "vllm": ["vllm", "fa2", "fa4"]}
 
 
 def on(card, name, program):
-    package = PACKAGES.get(name, name)
-    if package != "cudnn" and not (ROOT / ".upstream" / package / "recipe").exists():
+    package = PACKAGES.get(name, name.rpartition("_")[2])
+    if not all((ROOT / ".upstream" / each / "recipe").exists() for each in FETCHED.get(package, [package])):
         pytest.skip(f"{package} has not been fetched: run make test-upstream")
     return run(sys.executable, ROOT / "tests/upstream/pretend.py", card, package, textwrap.dedent(program))
 
@@ -27,7 +29,11 @@ def on(card, name, program):
     [
         *[("fa2", "a100", 1), ("fa2", "rtx5090", 5), ("fa3", "h100", 1), ("fa3", "l40s", 5)],
         *[("fa4", "a100", 5), ("fa4", "h100", 3), ("fa4", "b200", 1), ("fa4", "rtx5090", 5)],
-        *[("flashinfer", card, 1) for card in ("t4", "a100", "h100", "b200", "rtx5090")],
+        *[("fa2_torch", "a100", 2), ("fa2_vllm", "a100", 3), ("fa3_vllm", "h100", 5), ("fa3_sglang", "h100", 5)],
+        ("fa4_vllm", "b200", 7),
+        # Off Hopper its Python takes one route on every card.
+        *[("flashinfer", card, 5) for card in ("t4", "b200", "rtx5090")],
+        *[("flashinfer", "a100", 1), ("flashinfer", "h100", 1)],
         *[("trtllm_mha", card, 1) for card in ("h100", "b200", "rtx5090")],
         *[("cudnn", "a100", 1), ("cudnn", "h100", 1)],
     ],
@@ -47,6 +53,12 @@ REFUSALS = {
         refused("fa2", "the LSE is wrong", causal=True, needs=["alibi", "lse"])
         refused("fa2", "the gradient of q is wrong", needs=["grad", "lse"])
     """,
+    ("fa3", "h100"): """
+        refused("fa3", "the output is wrong", ([130], [140]), form="prefill", page_size=128, head_size_v=128)
+        refused("fa3", "no such head size", form="prefill", page_size=16, head_size=512)
+        refused("fa3", "no such qv", form="prefill", page_size=16, latent=True, head_size=80, head_size_v=64, scale=1)
+    """,
+    ("fa3", "l40s"): """refused("fa3", "different bits", needs=["grad", "deterministic"])""",
     ("fa2", "t4"): """refused("fa2", "Ampere GPUs or newer")""",
     ("fa4", "b200"): """
         refused("fa4", "not supported on SM100", head_size=192)
@@ -55,6 +67,7 @@ REFUSALS = {
     ("fa4", "h100"): """
         refused("fa4", "only supported on SM100", form="prefill", page_size=16, kv_dtype="fp8_e4m3")
         refused("fa4", "head_dim", head_size_v=32, needs="grad")
+        refused("fa4", "cannot tile", num_kv_heads=4, head_size=64, head_size_v=128, needs="grad")
     """,
     ("fa4", "a100"): """refused("fa4", "Unsupported compute capability", needs="grad")""",
     ("fa4", "rtx5090"): """
@@ -62,10 +75,19 @@ REFUSALS = {
         refused("fa4", "ink", needs=["grad", "sinks"])
     """,
     ("flashinfer", "a100"): """refused("flashinfer", "multiples of 64", head_size=96)""",
+    ("flashinfer", "b200"): """
+        from limits import DEEPSEEK
+        refused("flashinfer", "requires an SM90", ([1], [20]), form="decode", kv_dtype="fp8_e4m3", **DEEPSEEK)
+    """,
     ("trtllm_gen", "b200"): """
         refused("trtllm_gen", "Unsupported head dimensions", form="varlen", head_size=64)
         refused("trtllm_gen", "requires window_right", form="prefill", page_size=16, causal=False, window=(3, None))
         refused("trtllm_gen", "right-window bound", form="varlen", head_size=128, window=(3, 2))
+        from limits import DEEPSEEK
+        latent = DEEPSEEK | {"form": "decode", "page_size": 64, "lengths": ([1], [20])}
+        refused("trtllm_gen", "64 < num_heads_q < 128", **latent | {"num_heads": 96})
+        refused("trtllm_gen", "block_size in", **latent | {"page_size": 16})
+        refused("trtllm_gen", "bfloat16", **latent | {"dtype": "float16"})
     """,
     ("xqa", "rtx5090"): """
         refused("xqa", "page_size", ([1], [20]), form="decode", page_size=8)
@@ -87,16 +109,79 @@ def test_what_we_decline_upstream_refuses_or_gets_wrong(name, card):
         ("fa2", "a100", "fa.flash", "lse.masked_fill(lse == torch.inf, -torch.inf)", "lse"),
         ("fa3", "h100", "fa.flash", "spec.softmax_scale * call.k_scale", "spec.softmax_scale"),
         ("fa4", "h100", "fa.fa4", 'options["learnable_sink"]', "_"),
-        ("flashinfer", "a100", "flashinfer.kernels", "lse.mul_(math.log(2))", "lse"),
-        ("flashinfer", "a100", "flashinfer.kernels", "self._idle.pop()", "self._idle[-1]"),
+        ("flashinfer", "a100", "flashinfer.wrapped", "lse.mul_(math.log(2))", "lse"),
+        ("flashinfer", "a100", "flashinfer.wrapped", "[generation].popleft()", "[generation][-1]"),
         ("flashinfer", "a100", "flashinfer.indices", "(lengths - 1) % size + 1", "lengths % size"),
         ("trtllm_gen", "b200", "trtllm_mha.kernels", '"causal": spec.causal, ', ""),
-        ("xqa", "h100", "trtllm_mha.kernels", "filtered.queries(q).contiguous()", "filtered.queries(q)"),
+        ("xqa", "h100", "trtllm_mha.kernels", "call.q.contiguous()", "call.q"),
         ("cudnn", "h100", "torch_cudnn_sdpa.kernel", " and q.shape[2] == k.shape[2]", ""),
     ],
 )
 def test_a_fault_in_an_adapter_is_caught(name, card, module, old, new):
     on(card, name, f"caught({name!r}, 'attn_backends.{module}', {old!r}, {new!r})")
+
+
+@pytest.mark.parametrize(
+    ("name", "card", "feature", "module", "old", "new"),
+    [
+        ("fa3", "h100", "latent", "fa.flash3", "q[..., shared:], k[..., shared:]", "q[..., shared:], k[..., :64]"),
+        ("flashinfer", "a100", "tree", "flashinfer.indices", "prefix + paths.sum(1) - 1", "prefix + np.arange(q_len)"),
+        ("trtllm_gen", "b200", "latent", "trtllm_mha.kernels", "else scales * common[name]", "else scales"),
+    ],
+)
+def test_a_fault_in_a_pattern_or_a_latent_cache_is_caught(name, card, feature, module, old, new):
+    on(card, name, f"caught({name!r}, 'attn_backends.{module}', {old!r}, {new!r}, {feature!r})")
+
+
+ALL_FORMS = "dense varlen prefill decode"
+LIMITS = {
+    ("fa2", "a100"): f"""
+        large_batches("fa2", {ALL_FORMS!r}, needs=["grad"])
+        fa2_rows_without_keys("fa2")
+        check_call(layer("fa2", form="varlen"), [1, 0, 1], [5, 3, 9])
+        check_call(layer("fa2/torch_sdpa", window=(2, None)), [20], [7])
+        fa2_after_2_8_3()
+    """,
+    ("fa2", "mi300x"): """wide_views("fa2", 31)""",
+    ("fa2_torch", "a100"): """fa2_rows_without_keys("fa2_torch")""",
+    ("fa3", "h100"): f"""
+        large_batches("fa3", {ALL_FORMS!r}, needs=["grad"])
+        padding_of_a_varlen_graph("fa3")
+        fa3_splits_within_what_warmup_shows()
+    """,
+    ("fa3_vllm", "h100"): """
+        sinks_of_a_fork("fa3_vllm")
+        fa2_rows_without_keys("fa2_vllm")
+    """,
+    ("fa3_sglang", "h100"): """sinks_of_a_fork("fa3_sglang")""",
+    ("fa4", "b200"): """
+        large_batches("fa4", "varlen decode", needs=["lse", "grad"])
+        padding_of_a_varlen_graph("fa4")
+        gradient_through_the_lse_alone()
+        fa4_warms_up_other_lengths()
+    """,
+    ("flashinfer", "h100"): """
+        flashinfer_plans_in_a_row()
+        flashinfer_workspace()
+        flashinfer_on_hopper()
+        wide_views("flashinfer", 32)
+        large_batches("xqa", "decode", kv_dtype="fp8_e4m3")
+        large_batches("fmha_v2", "dense varlen prefill")
+        one_gpu_in_a_process("xqa")
+    """,
+    ("trtllm_gen", "b200"): f"""
+        large_batches("trtllm_gen", {ALL_FORMS!r}, head_size=128, needs=["lse"])
+        for heads in (24, 32):
+            attn = layer("trtllm_gen", form="decode", num_heads=heads, dtype="bf16", kv_dtype="fp8_e4m3")
+            check_call(attn, [1], [20])
+        one_gpu_in_a_process("trtllm_gen")
+    """,
+}
+
+
+@pytest.mark.parametrize(("name", "card"), LIMITS)
+def test_calls_at_the_limits(name, card):
+    on(card, name, "from limits import *" + textwrap.dedent("\n" + LIMITS[name, card]))
 
 
 @pytest.mark.parametrize("card", ["h100", "rtx5090"])
@@ -120,24 +205,6 @@ def test_fa4_compiles_our_calls(card, fields):
         assert fake.compiled
     """
     on(card, "fa4", program)
-
-
-def test_fa2_avoids_the_calls_that_it_gets_wrong():
-    program = """
-        check_call(layer("fa2", form="varlen"), [1, 0, 1], [5, 3, 9])
-        attn = layer("fa2/torch_sdpa", window=(2, None))
-        check_call(attn, [20], [7])
-
-        later = platform.replace(packages={"flash-attn": "2.8.4"})
-        shared.device_platform = lambda _: later
-        from flash_attn import flash_attn_interface
-        attn = layer("fa2", form="decode", page_size=256, needs=["cuda_graph", "lse"])
-        check_call(attn, [1, 1, 1], [300, 0, 4])
-        del flash_attn_interface.flash_attn_with_kvcache
-        k, v = ar.cache_layout(attn).allocate(1, "cpu")
-        attn(torch.zeros(2, 4, 64, dtype=torch.float16), k, v, attn.graph_plan(2, 9))
-    """
-    on("a100", "fa2", program)
 
 
 def test_fa3s_build_is_read_from_its_files():
