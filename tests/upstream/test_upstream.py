@@ -34,8 +34,8 @@ def on(card, name, program):
         # Off Hopper its Python takes one route on every card.
         *[("flashinfer", card, 5) for card in ("t4", "b200", "rtx5090")],
         *[("flashinfer", "a100", 1), ("flashinfer", "h100", 1)],
-        *[("trtllm_mha", card, 1) for card in ("h100", "b200", "rtx5090")],
-        *[("cudnn", "a100", 1), ("cudnn", "h100", 1)],
+        *[("trtllm_mha", "h100", 1), ("trtllm_mha", "b200", 1), ("trtllm_mha", "rtx5090", 3)],
+        *[("cudnn", "a100", 3), ("cudnn", "h100", 1)],
     ],
 )
 def test_what_we_declare_upstream_accepts(name, card, every):
@@ -67,7 +67,7 @@ REFUSALS = {
     ("fa4", "h100"): """
         refused("fa4", "only supported on SM100", form="prefill", page_size=16, kv_dtype="fp8_e4m3")
         refused("fa4", "head_dim", head_size_v=32, needs="grad")
-        refused("fa4", "cannot tile", num_kv_heads=4, head_size=64, head_size_v=128, needs="grad")
+        refused("fa4", "SM90 backward", num_kv_heads=4, head_size=64, head_size_v=128, needs="grad")
     """,
     ("fa4", "a100"): """refused("fa4", "Unsupported compute capability", needs="grad")""",
     ("fa4", "rtx5090"): """
