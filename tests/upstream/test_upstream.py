@@ -29,7 +29,6 @@ def on(card, name, program):
     [
         *[("fa2", "a100", 1), ("fa2", "rtx5090", 5), ("fa3", "h100", 1), ("fa3", "l40s", 5)],
         *[("fa4", "a100", 5), ("fa4", "h100", 3), ("fa4", "b200", 1), ("fa4", "rtx5090", 5)],
-        *[("fa2_torch", "a100", 2), ("fa2_vllm", "a100", 3), ("fa3_vllm", "h100", 5), ("fa3_sglang", "h100", 5)],
         ("fa4_vllm", "b200", 7),
         # Off Hopper its Python takes one route on every card.
         *[("flashinfer", card, 5) for card in ("t4", "b200", "rtx5090")],
@@ -143,17 +142,11 @@ LIMITS = {
         fa2_after_2_8_3()
     """,
     ("fa2", "mi300x"): """wide_views("fa2", 31)""",
-    ("fa2_torch", "a100"): """fa2_rows_without_keys("fa2_torch")""",
     ("fa3", "h100"): f"""
         large_batches("fa3", {ALL_FORMS!r}, needs=["grad"])
         padding_of_a_varlen_graph("fa3")
         fa3_splits_within_what_warmup_shows()
     """,
-    ("fa3_vllm", "h100"): """
-        sinks_of_a_fork("fa3_vllm")
-        fa2_rows_without_keys("fa2_vllm")
-    """,
-    ("fa3_sglang", "h100"): """sinks_of_a_fork("fa3_sglang")""",
     ("fa4", "b200"): """
         large_batches("fa4", "varlen decode", needs=["lse", "grad"])
         padding_of_a_varlen_graph("fa4")
@@ -182,6 +175,24 @@ LIMITS = {
 @pytest.mark.parametrize(("name", "card"), LIMITS)
 def test_calls_at_the_limits(name, card):
     on(card, name, "from limits import *" + textwrap.dedent("\n" + LIMITS[name, card]))
+
+
+@pytest.mark.parametrize(
+    ("provider", "card", "program"),
+    [
+        ("torch", "a100", "conforms('fa2_torch', 3); fa2_rows_without_keys('fa2_torch')"),
+        ("sglang", "h100", "conforms('fa3_sglang', 7); sinks_of_a_fork('fa3_sglang')"),
+        (
+            "vllm",
+            "h100",
+            "conforms('fa2_vllm', 3); fa2_rows_without_keys('fa2_vllm'); "
+            "conforms('fa3_vllm', 7); sinks_of_a_fork('fa3_vllm')",
+        ),
+    ],
+    ids=["torch", "sglang", "vllm"],
+)
+def test_a_provider_accepts_what_we_declare(provider, card, program):
+    on(card, provider, f"from limits import *; {program}")
 
 
 @pytest.mark.parametrize("card", ["h100", "rtx5090"])
