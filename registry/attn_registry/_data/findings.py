@@ -62,6 +62,7 @@ class Extent:
         delimiters: In multi-item scoring, the positions of each request's delimiters.
         spans: Each request's spans, if the step has any.
         tree: Each request's parents, if the step has a tree.
+        max_offset: In a dense call, how many elements past its first the last of q, k or v lies, strides included.
         bounds_only: It is a device plan's, so each length is only an upper bound.
     """
 
@@ -72,6 +73,7 @@ class Extent:
     mask_shape: tuple[int, ...] | None = None
     additive_mask: bool = False
     delimiters: tuple[tuple[int, ...], ...] | None = None
+    max_offset: int | None = None
     bounds_only: bool = False
     spans: tuple[Spans, ...] | None = None
     tree: tuple[tuple[int, ...], ...] | None = None

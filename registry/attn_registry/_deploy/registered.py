@@ -73,10 +73,13 @@ def phase_of(launch: Launch, name: str, specs: Sequence[Spec], variables: Mappin
 
 
 def apply_rules(launch: Launch, rules: Iterable[Rule], target: Target, phase: Phase) -> Effects:
+    provided = [each.parts[-1].provides for each in launch.catalog.candidates if each.name == target.variant]
+    covered = [target, Target(target.backend), *(Target(target.backend, name) for name in provided)]
+
     def effects() -> Iterator[tuple[str, Effect]]:
         for rule in rules:
             about = launch.catalog.find(rule.backend)
-            if rule.backend in target or (about and about in (target, Target(target.backend))):
+            if rule.backend in target or about in covered:
                 for effect in ask(rule.apply, replace(phase, variant=target.variant), *get_args(Effect)):
                     if isinstance(effect, Rejection):
                         message = f"The rule '{rule.name}' for {rule.backend} is broken: {effect.message}"

@@ -46,7 +46,7 @@ class Candidate:
         return getattr(self.backend, field) if value in (None, ()) else value
 
     def answers_to(self, target: Target) -> bool:
-        return target.backend == self.backend.name and target.variant in (None, self.name)
+        return target.backend == self.backend.name and target.variant in (None, self.name, self.parts[-1].provides)
 
 
 class Catalog:

@@ -127,7 +127,11 @@ def _walk(stages: Sequence[_Stage], eligible: Sequence[Assessment], evidence: Ev
     for stage in stages:
         for link in stage.chain:
             # Measurements order the candidates of one link, and never the links.
-            for each, overtook in evidence.ordered([one for one in waiting.values() if takes(stage, link, one)]):
+            taken = [one for one in waiting.values() if takes(stage, link, one)]
+            # A variant that is named comes before those that provide it, so that a pin gives it again.
+            named = [one for one in taken if one.candidate.name == link.variant]
+            others = [one for one in taken if one.candidate.name != link.variant]
+            for each, overtook in (*evidence.ordered(named), *evidence.ordered(others)):
                 yield _Match(waiting.pop(each.candidate), stage, link, overtook)
 
 

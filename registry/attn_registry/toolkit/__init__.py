@@ -3,9 +3,10 @@
 from ._empty_rows import EmptyRowFilter, Sighted, dense_batch
 from ._first_order import first_order_only
 from ._kernel import Batch, Call, Indices, Kernel, RequestTable, Result, Shortcut
+from ._slices import run_in_slices
 from ._tensors import aligned, merge_stacked, visible_keys, with_sinks, without_keys
 from ._trees import tree_visibility
-from ._vendor import Workspace, check_cache_strides, rounded_query, workspace
+from ._vendor import Workspace, addressable, check_cache_strides, rounded_query, workspace
 
 __all__ = [
     "Batch",
@@ -18,12 +19,14 @@ __all__ = [
     "Shortcut",
     "Sighted",
     "Workspace",
+    "addressable",
     "aligned",
     "check_cache_strides",
     "dense_batch",
     "first_order_only",
     "merge_stacked",
     "rounded_query",
+    "run_in_slices",
     "tree_visibility",
     "visible_keys",
     "with_sinks",

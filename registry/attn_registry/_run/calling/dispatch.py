@@ -9,6 +9,7 @@ from ..._data.errors import AttentionError
 from ..._data.findings import Extent
 from ..._data.options import TENSOR_OPTIONS
 from ...toolkit import Call, Result, without_keys
+from ...toolkit._vendor import max_offset
 from ..binding.backends import BoundLayer, LoadedBackend
 from ..binding.layer import SharedLayer
 from ..planning.graph_plan import GraphPlan
@@ -60,6 +61,7 @@ def _dense_extent(call: Call, plan: Plan | None) -> Extent:
         kv_lens=(call.k.shape[1],) * len(q),
         mask_shape=None if mask is None else tuple(mask.shape),
         additive_mask=mask is not None and mask.is_floating_point(),
+        max_offset=max(map(max_offset, (q, call.k, call.v))),
         **({} if plan is None else plan._sequences.options),
     )
 
