@@ -1,5 +1,6 @@
 // The entry points: picks the kernels, and runs a schedule on the caller's thread pool.
 #include <cstring>
+#include <exception>
 #include <limits>
 #include <new>
 
@@ -51,7 +52,8 @@ const Kernels* const kKernels[] = {&kPortableKernels};
 struct Team {
   const Kernels& kernels;
   Job job;
-  std::atomic<bool> out_of_memory{false};
+  std::atomic<bool> failed{false};
+  std::exception_ptr error{};  // The first thread's to fail.
 };
 
 // No exception may cross the thread pool.
@@ -60,8 +62,8 @@ void work(int64_t, int64_t, void* context) {
   [[maybe_unused]] const FlushToZero mode;
   try {
     team.kernels.work(team.job);
-  } catch (const std::bad_alloc&) {
-    team.out_of_memory = true;
+  } catch (...) {
+    if (!team.failed.exchange(true)) team.error = std::current_exception();
   }
 }
 
@@ -82,7 +84,8 @@ const char* attend(const Problem& problem, ParallelFor parallel_for, int threads
   } else if (parallel_for(0, schedule.threads, 1, work, &team) != 0) {
     return "torch's thread pool did not run the call. Try torch.set_num_threads(1).";
   }
-  return team.out_of_memory ? kOutOfMemory : nullptr;
+  if (team.error) std::rethrow_exception(team.error);
+  return nullptr;
 }
 
 }  // namespace

@@ -260,14 +260,14 @@ class Decode {
     const int64_t heads = task.kv_heads.size(), tiles = ceil_div(task.rows.size(), kTileRows);
     const int64_t height = ceil_div(task.rows.size(), tiles), rows = tiles * height;
     start(task, rows);
-    KeyBlock<kDecodeKeys> blocks[2], *block = &blocks[0], *next = &blocks[1];
+    Block blocks[2], *block = &blocks[0], *next = &blocks[1];
     for (block->locate(problem_, task, task.keys.begin); !block->keys.empty(); std::swap(block, next)) {
-      next->locate(problem_, task, block->keys.end);
-      if (problem_.at.mask && !read_bias(block->keys)) continue;
+      next->locate(problem_, task, block->next);
+      if (problem_.at.mask && !read_bias(*block)) continue;
       const auto& later = next->keys.empty() ? *block : *next;
       const int64_t keys = block->keys.size();
       k_.products().score[height - 1](queries_, k_.operand(block->k, later.k, keys, heads), rows, scores_);
-      for (int64_t row = 0; row < heads * rows; ++row) softmax(row, block->keys);
+      for (int64_t row = 0; row < heads * rows; ++row) softmax(row, *block);
       v_.products().add[height - 1](scores_, v_.operand(block->v, later.v, keys, heads), rows, values_);
     }
     for (int64_t head = 0; head < heads; ++head) {
@@ -280,11 +280,13 @@ class Decode {
   }
 
  private:
+  using Block = KeyBlock<kDecodeKeys>;
+
   struct alignas(kCacheLine) RowState {
     Floats sums;  // Of the weights, lane by lane.
     float maximum, slope;
-    int64_t position;
-    Range keys;
+    int64_t position, order;
+    Range visible;
     const char* mask;
     const float* bias;  // Rows with one row of the mask share its copy.
   };
@@ -302,8 +304,8 @@ class Decode {
       for (int64_t row = 0; row < rows; ++row) {
         start(task.sequence, rows_[head * task.rows.size() + std::min(row, task.rows.size() - 1)], head * rows + row);
       }
+      scale(queries_ + head * rows * k_.size(), rows * k_.size(), splat(query_factor(problem_, task.kv_heads.begin + head)));
     }
-    scale(queries_, count * k_.size(), splat(query_factor(problem_)));
   }
 
   void start(const Sequence& sequence, Row row, int64_t at) {
@@ -312,7 +314,8 @@ class Decode {
     state.maximum = kLowest;
     state.slope = problem_.at.slopes ? problem_.at.slopes[row.head] : 0;
     state.position = sequence.position(row.query);
-    state.keys = visible_keys(problem_.layer, state.position, sequence.kv_len);
+    state.order = sequence.order(row.query);
+    state.visible = visible_positions(problem_.layer, sequence, state.position);
     if (problem_.at.mask) {
       state.mask = mask_row(problem_, sequence, row);
       state.bias = at && state.mask == states_[at - 1].mask ? states_[at - 1].bias : bias_ + at * kDecodeKeys;
@@ -322,34 +325,48 @@ class Decode {
   }
 
   // False if the mask hides all these keys from every row.
-  bool read_bias(Range keys) {
+  bool read_bias(const Block& block) {
+    const Range keys = block.keys;
     bool shown = false;
     for (size_t row = 0; row < states_.size(); ++row) {
       float* own = bias_ + row * kDecodeKeys;
       if (states_[row].bias != own) continue;
-      read_mask(problem_, states_[row].mask, keys, own);
+      read_mask(problem_, states_[row].mask, block, keys, own);
       std::fill(own + round_up(keys.size(), kLanes), own + round_up(keys.size(), kGroupKeys), -kInfinity);
       shown = shown || !hides_all(own, keys.size());
     }
     return shown;
   }
 
+  INLINE void adjust(const RowState& state, Range keys, float* scores, int64_t count) const {
+    const Range seen = state.visible & keys;
+    const bool at_edge = seen.size() != count;
+    if (!at_edge && scoring_.plain()) return;
+    // Positions count from the block's first key.
+    const Queries queries{splat_int(state.position - keys.begin), splat_int(seen.begin - keys.begin),
+                          splat_int(seen.end - keys.begin), Ints{}, splat(state.slope)};
+    for (int64_t at = 0; at < count; at += kLanes) {
+      const Ints key = splat_int(at) + lane_numbers(EachLane{});
+      store(scores + at, scoring_.adjust(load(scores + at), queries, key, state.bias, at, at_edge));
+    }
+  }
+
+  void adjust_irregular(const RowState& state, const Block& block, float* scores, int64_t count) const {
+    const Queries queries{splat_int(state.position), splat_int(state.visible.begin), splat_int(state.visible.end),
+                          splat_int(state.order), splat(state.slope)};
+    for (int64_t at = 0; at < count; at += kLanes) {
+      const Floats score = scoring_.adjust(load(scores + at), queries, load_as<Ints>(block.position + at), state.bias, at, true);
+      const Ints on_path = queries.descend_from(load_as<Ints>(block.start + at), load_as<Ints>(block.end + at));
+      store(scores + at, on_path ? score : splat(-kInfinity));
+    }
+  }
+
   // Turns one row's scores into weights, and rescales all that was summed before.
-  INLINE void softmax(int64_t row, Range keys) {
+  INLINE void softmax(int64_t row, const Block& block) {
     RowState& state = states_[row];
     float *scores = scores_ + row * kDecodeKeys, *values = values_ + row * v_.size();
-    const int64_t count = round_up(keys.size(), kGroupKeys);
-    const Range seen = state.keys & keys;
-    const bool at_edge = seen.size() != count;
-    if (at_edge || !scoring_.plain()) {
-      // Positions count from the block's first key.
-      const Queries queries{splat_int(state.position - keys.begin), splat_int(seen.begin - keys.begin),
-                            splat_int(seen.end - keys.begin), splat(state.slope)};
-      for (int64_t at = 0; at < count; at += kLanes) {
-        const Ints key = splat_int(at) + lane_numbers(EachLane{});
-        store(scores + at, scoring_.adjust(load(scores + at), queries, key, state.bias, at, at_edge));
-      }
-    }
+    const int64_t count = round_up(block.keys.size(), kGroupKeys);
+    block.irregular ? adjust_irregular(state, block, scores, count) : adjust(state, block.keys, scores, count);
     Floats highest = splat(state.maximum);
     for (int64_t at = 0; at < count; at += kLanes) highest = max(highest, load(scores + at));
     highest = max_of_lanes(highest);

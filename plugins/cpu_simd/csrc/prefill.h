@@ -4,7 +4,7 @@
 // which need no transposing, and the softmax never looks across lanes.
 #pragma once
 
-#include "rows.h"
+#include "selection.h"
 
 namespace attn {
 namespace {
@@ -25,7 +25,7 @@ struct Prefetcher {
   INLINE void advance() {
     for (const int64_t end = std::min(done + step, block->keys.size()); done < end; ++done) {
       prefetch_row(problem->k, block->k[done]);
-      prefetch_row(problem->v, block->v[done]);
+      if (!problem->layer.latent) prefetch_row(problem->v, block->v[done]);
     }
   }
 };
@@ -90,7 +90,7 @@ class Prefill {
         size_(round_up(layer_.head_size, kLanes)),
         size_v_(round_up(layer_.head_size_v, kLanes)),
         k_stride_(odd_lines(size_)),
-        v_stride_(odd_lines(size_v_)) {}
+        v_stride_(layer_.latent ? k_stride_ : odd_lines(size_v_)) {}
 
   void run(const Task& task) {
     start(task);
@@ -98,7 +98,7 @@ class Prefill {
     Block blocks[2], *block = &blocks[0], *next = &blocks[1];
     block->locate(problem_, task, task.keys.begin);
     for (; !block->keys.empty(); std::swap(block, next)) {
-      next->locate(problem_, task, block->keys.end);
+      next->locate(problem_, task, block->next);
       ahead_ = {&problem_, next, ceil_div(kPrefillKeys, tiles)};
       attend_block(*block);
     }
@@ -128,10 +128,12 @@ class Prefill {
     const int64_t keys = round_up(std::min(task.keys.size(), kPrefillKeys), kLanes);
     unfold(layer_, task, rows_);
     panels_.resize(count);
+    selecting_ = problem_.selects_keys() && !task.gathers;
+    if (selecting_) selection_.mark(problem_, task, rows_);
     queries_.reserve(count * size_ * kPanelRows);
     values_.reserve(count * size_v_ * kPanelRows);
     k_.reserve(keys * k_stride_);
-    v_.reserve(keys * v_stride_);
+    if (!layer_.latent) v_.reserve(keys * v_stride_);
     scores_.reserve(keys * kPanelRows);
     bias_.reserve(keys * kPanelRows);
     staging_.reserve(kLanes * std::max({size_, size_v_, kPrefillKeys}));
@@ -149,13 +151,16 @@ class Prefill {
     const Sequence& sequence = task.sequence;
     panel.started = false;
     panel.one_mask_row = true;
+    const Range queries{rows_[panel.rows.begin].query, rows_[panel.rows.end - 1].query + 1};
+    panel.seen_by_any = task.gathers ? task.keys : reached_keys(layer_, sequence, queries);
     for (int64_t at = 0; at < panel.vectors() * kLanes; ++at) {
       const int64_t v = at / kLanes, lane = at % kLanes;
       const Row row = rows_[std::min(panel.rows.begin + at, panel.rows.end - 1)];
-      const Range keys = visible_keys(layer_, sequence.position(row.query), sequence.kv_len);
-      panel.seen_by_any = {at ? panel.seen_by_any.begin : keys.begin, keys.end};
+      const int64_t position = sequence.position(row.query);
+      const Range keys = visible_positions(layer_, sequence, position);
       panel.seen_by_all = at ? panel.seen_by_all & keys : keys;
-      panel.lanes[v].position[lane] = static_cast<int32_t>(sequence.position(row.query));
+      panel.lanes[v].position[lane] = static_cast<int32_t>(position);
+      panel.lanes[v].order[lane] = sequence.order(row.query);
       panel.lanes[v].begin[lane] = static_cast<int32_t>(keys.begin);
       panel.lanes[v].end[lane] = static_cast<int32_t>(keys.end);
       panel.lanes[v].slope[lane] = problem_.at.slopes ? problem_.at.slopes[row.head] : 0;
@@ -168,7 +173,7 @@ class Prefill {
       }
       read(problem_.q, query_row(problem_, sequence, row), layer_.head_size, staging_ + lane * size_);
       if (lane == kLanes - 1) {
-        transpose(staging_, size_, kLanes, size_, panel.queries + v * kLanes, kPanelRows, query_factor(problem_));
+        transpose(staging_, size_, kLanes, size_, panel.queries + v * kLanes, kPanelRows, query_factor(problem_, task.kv_heads.begin));
         panel.maximum[v] = splat(kLowest);
         panel.sum[v] = Floats{};
       }
@@ -178,11 +183,33 @@ class Prefill {
   void attend_block(const Block& block) {
     bool copied = false;
     for (Panel& panel : panels_) {
-      const Range keys = panel.seen_by_any & block.keys;
-      if (keys.empty() || (problem_.at.mask && !read_bias(panel, keys))) continue;
+      Range keys = panel.seen_by_any & block.keys;
+      if (block.irregular || selecting_) keys = trim(panel, block, keys);
+      if (keys.empty() || (problem_.at.mask && !read_bias(panel, block, keys))) continue;
       if (!std::exchange(copied, true)) copy(block);
-      attend<kPanelVectors>(panel, keys, keys.begin - block.keys.begin);
+      attend<kPanelVectors>(panel, block, keys);
     }
+  }
+
+  // Drops the keys at both ends that no row sees, such as other branches of a tree.
+  Range trim(const Panel& panel, const Block& block, Range keys) const {
+    while (!keys.empty() && !sees(panel, block, keys.begin)) ++keys.begin;
+    while (!keys.empty() && !sees(panel, block, keys.end - 1)) --keys.end;
+    return keys;
+  }
+
+  bool sees(const Panel& panel, const Block& block, int64_t key) const {
+    Ints seen{};
+    for (int v = 0; v < panel.vectors(); ++v) seen |= shows(panel, v, block, key);
+    return any(seen);
+  }
+
+  // The rows of a vector from which neither a tree nor their selection hides a key.
+  INLINE Ints shows(const Panel& panel, int v, const Block& block, int64_t key) const {
+    const Ints selected = selecting_ ? selection_.selects(panel.rows.begin + v * kLanes, key) : ~Ints{};
+    if (!block.irregular) return selected;
+    const int64_t at = key - block.keys.begin;
+    return selected & panel.lanes[v].descend_from(splat_int(block.start[at]), splat_int(block.end[at]));
   }
 
   // Once for all panels, as floats. In place, rows 2 or 4 KB apart would share a few cache sets.
@@ -190,18 +217,18 @@ class Prefill {
     for (int64_t at = 0; at < block.keys.size(); ++at) {
       if (cold_ && at + kRowsAhead < block.keys.size()) {
         prefetch_row(problem_.k, block.k[at + kRowsAhead]);
-        prefetch_row(problem_.v, block.v[at + kRowsAhead]);
+        if (!layer_.latent) prefetch_row(problem_.v, block.v[at + kRowsAhead]);
       }
       read(problem_.k, block.k[at], layer_.head_size, k_ + at * k_stride_);
-      read(problem_.v, block.v[at], layer_.head_size_v, v_ + at * v_stride_);
+      if (!layer_.latent) read(problem_.v, block.v[at], layer_.head_size_v, v_ + at * v_stride_);
     }
   }
 
   // Lays the mask out as the scores are. False if it hides all these keys.
-  bool read_bias(const Panel& panel, Range keys) {
+  bool read_bias(const Panel& panel, const Block& block, Range keys) {
     const int64_t count = keys.size(), padded = round_up(count, kLanes);
     if (panel.one_mask_row) {
-      read_mask(problem_, panel.mask_rows[0], keys, staging_);
+      read_mask(problem_, panel.mask_rows[0], block, keys, staging_);
       for (int64_t key = 0; key < count; ++key) {
         for (int v = 0; v < kPanelVectors; ++v) store(bias_ + key * kPanelRows + v * kLanes, splat(staging_[key]));
       }
@@ -217,7 +244,7 @@ class Prefill {
     bool shown = false;
     for (int64_t v = 0; v < panel.vectors(); ++v) {
       for (int lane = 0; lane < kLanes; ++lane) {
-        read_mask(problem_, panel.mask_rows[v * kLanes + lane], keys, staging_ + lane * padded);
+        read_mask(problem_, panel.mask_rows[v * kLanes + lane], block, keys, staging_ + lane * padded);
       }
       shown = shown || !hides_all(staging_, kLanes * padded);
       transpose(staging_, padded, kLanes, padded, bias_ + v * kLanes, kPanelRows);
@@ -225,22 +252,23 @@ class Prefill {
     return shown;
   }
 
-  // `first` is the place of the first of these keys in the copied block.
   template <int kVectors>
-  [[gnu::noinline]] void attend(Panel& panel, Range keys, int64_t first) {
+  [[gnu::noinline]] void attend(Panel& panel, const Block& block, Range keys) {
     if constexpr (kVectors > 1) {
-      if (panel.vectors() < kVectors) return attend<kVectors - 1>(panel, keys, first);
+      if (panel.vectors() < kVectors) return attend<kVectors - 1>(panel, block, keys);
     }
-    const int64_t count = keys.size();
+    const int64_t count = keys.size(), first = keys.begin - block.keys.begin;
     multiply<kVectors>({k_ + first * k_stride_, k_stride_, 1, layer_.head_size, panel.queries, scores_, nullptr}, count,
                        ahead_);
     Floats keep[kVectors];
     for (int v = 0; v < kVectors; ++v) {
-      adjust(panel, v, keys);
+      block.irregular ? adjust_irregular(panel, v, block, keys) : adjust(panel, v, keys);
+      if (block.irregular || selecting_) hide(panel, v, block, keys);
       keep[v] = softmax(scores_ + v * kLanes, count, panel.maximum[v], panel.sum[v]);
     }
+    const float* values = layer_.latent ? k_ : v_;
     multiply<kVectors>(
-        {v_ + first * v_stride_, 1, v_stride_, count, scores_, panel.values, panel.started ? keep : nullptr},
+        {values + first * v_stride_, 1, v_stride_, count, scores_, panel.values, panel.started ? keep : nullptr},
         layer_.head_size_v, ahead_);
     panel.started = true;
   }
@@ -260,6 +288,23 @@ class Prefill {
     for (int64_t key = keys.begin; key < keys.end; ++key) {
       const int64_t at = (key - origin) * kPanelRows + v * kLanes;
       store(scores_ + at, scoring.adjust(load(scores_ + at), lanes, splat_int(key), bias_, at, kAtEdge));
+    }
+  }
+
+  void adjust_irregular(const Panel& panel, int v, const Block& block, Range keys) {
+    const Scoring scoring = scoring_;
+    const Queries lanes = panel.lanes[v];
+    for (int64_t key = keys.begin; key < keys.end; ++key) {
+      const int64_t at = (key - keys.begin) * kPanelRows + v * kLanes;
+      const Ints position = splat_int(block.position[key - block.keys.begin]);
+      store(scores_ + at, scoring.adjust(load(scores_ + at), lanes, position, bias_, at, true));
+    }
+  }
+
+  void hide(const Panel& panel, int v, const Block& block, Range keys) {
+    float* scores = scores_ + v * kLanes;
+    for (int64_t key = keys.begin; key < keys.end; ++key, scores += kPanelRows) {
+      store(scores, shows(panel, v, block, key) ? load(scores) : splat(-kInfinity));
     }
   }
 
@@ -305,6 +350,8 @@ class Prefill {
   std::vector<Panel> panels_;
   Buffer queries_, values_, k_, v_, scores_, bias_, staging_;
   Prefetcher ahead_;
+  bool selecting_;  // Whether `selection_` is this task's.
+  Selection selection_;
 };
 
 }  // namespace

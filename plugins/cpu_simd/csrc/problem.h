@@ -1,4 +1,4 @@
-// The library's C interface. library.py packs these structs, so every field has eight bytes.
+// The library's C interface. library.py packs a Problem, so each of its fields has eight bytes.
 #pragma once
 
 #include <cstdint>
@@ -14,6 +14,7 @@ struct Layer {
   InstructionSet instruction_set;
   Form form;
   int64_t heads, kv_heads, group, head_size, head_size_v;
+  int64_t latent;              // V is the first columns of K.
   int64_t left, right, chunk;  // Negative is unbounded.
   double scale, softcap;       // A cap of 0 is none.
 };
@@ -27,6 +28,16 @@ struct Layout {
   int64_t elements() const { return size[0] * size[1] * size[2] * size[3]; }
 };
 
+// Half-open positions whose tokens see each other. A sequence's spans rise, and do not overlap.
+struct Span {
+  int32_t start, end;
+};
+
+// A token of a tree: its depth, and the half-open range that its subtree takes in a depth-first order.
+struct Node {
+  int32_t depth, start, end;
+};
+
 // An address is null where the call has no such tensor.
 struct Addresses {
   const char *q, *k, *v;
@@ -36,6 +47,12 @@ struct Addresses {
   const float *sinks, *slopes;
   const int32_t *cu_seqlens_q, *cu_seqlens_k, *kv_lens;
   const char* page_table;
+  const char* key_indices;
+  const float *k_scales, *v_scales;  // For each KV head.
+  const int32_t* span_offsets;       // Of each sequence's rows, and of their end.
+  const Span* spans;
+  const int32_t* tree_offsets;
+  const Node* tree;
 };
 
 // One call. The caller vouches for shapes and addresses. The values in the index tensors are checked here.
@@ -44,9 +61,13 @@ struct Problem {
   Layout q, k, v;  // (batch or page, token, head, element)
   Layout mask;     // (batch, head, query, key)
   Layout page_table;
-  int64_t sequences;
+  Layout key_indices;  // (1, batch, query, entry), or all zeros
+  int64_t sequences, span_rows, tree_rows;
   double k_scale, v_scale;
   Addresses at;
+
+  // An empty list has no address, and selects nothing.
+  bool selects_keys() const { return key_indices.size[0]; }
 };
 
 // The signature of torch_parallel_for, in torch's stable C interface.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "dtypes.h"
-#include "memory.h"
+#include "keys.h"
 
 namespace attn {
 namespace {
@@ -36,9 +36,10 @@ INLINE int64_t output_index(const Problem& problem, const Sequence& sequence, Ro
 }
 
 // With this, a query's product with a stored key is the score, or under a soft cap twice the argument of tanh.
-INLINE float query_factor(const Problem& problem) {
+INLINE float query_factor(const Problem& problem, int64_t kv_head) {
   const Layer& layer = problem.layer;
-  return static_cast<float>(layer.scale * problem.k_scale * (layer.softcap ? 2 / layer.softcap : 1));
+  const double k_scale = problem.at.k_scales ? problem.at.k_scales[kv_head] : problem.k_scale;
+  return static_cast<float>(layer.scale * k_scale * (layer.softcap ? 2 / layer.softcap : 1));
 }
 
 INLINE const char* mask_row(const Problem& problem, const Sequence& sequence, Row row) {
@@ -46,8 +47,18 @@ INLINE const char* mask_row(const Problem& problem, const Sequence& sequence, Ro
 }
 
 // As floats to add, with -inf up to the next whole vector.
-INLINE void read_mask(const Problem& problem, const char* row, Range keys, float* to) {
-  read(problem.mask, row + keys.begin * problem.mask.stride[3] * item_size(problem.mask.dtype), keys.size(), to);
+template <int kCapacity>
+INLINE void read_mask(const Problem& problem, const char* row, const KeyBlock<kCapacity>& block, Range keys, float* to) {
+  const int64_t bytes = item_size(problem.mask.dtype), step = problem.mask.stride[3] * bytes;
+  if (block.irregular) {
+    // Only the dense form has masks, and it has no trees, so these positions are indices.
+    const int32_t* positions = block.position + (keys.begin - block.keys.begin);
+    alignas(double) char entries[kCapacity * sizeof(double)];
+    for (int64_t at = 0; at < keys.size(); ++at) std::memcpy(entries + at * bytes, row + positions[at] * step, bytes);
+    kReaders[static_cast<int>(problem.mask.dtype)](entries, 1, keys.size(), to);
+  } else {
+    read(problem.mask, row + keys.begin * step, keys.size(), to);
+  }
   if (const int64_t used = keys.size() % kLanes) {
     float* last = to + keys.size() - used;
     store(last, lane_numbers(EachLane{}) < splat_int(used) ? load(last) : splat(-kInfinity));
@@ -58,13 +69,16 @@ INLINE void read_mask(const Problem& problem, const char* row, Range keys, float
 INLINE bool hides_all(const float* bias, int64_t count) {
   Ints shown{};
   for (int64_t at = 0; at < count; at += kLanes) shown |= load(bias + at) != -kInfinity;
-  return max_of_lanes(__builtin_convertvector(-shown, Floats))[0] == 0;
+  return !any(shown);
 }
 
-// For each lane of a vector of scores: where its query sits, the keys that it sees, and its head's ALiBi slope.
+// For each lane of a vector of scores: where its query sits, the positions that it sees, its place in a tree's order,
+// and its head's ALiBi slope.
 struct Queries {
-  Ints position, begin, end;
+  Ints position, begin, end, order;
   Floats slope;
+
+  INLINE Ints descend_from(Ints start, Ints stop) const { return (start <= order) & (order < stop); }
 };
 
 // The steps from a product of q and k to the softmax's input.
@@ -105,7 +119,7 @@ INLINE void prefetch_output(const Problem& problem, const Sequence& sequence, Ro
 
 void write_result(const Problem& problem, const Sequence& sequence, Row row, Partial result) {
   const Layer& layer = problem.layer;
-  float factor = static_cast<float>(problem.v_scale);
+  float factor = problem.at.v_scales ? problem.at.v_scales[row.head / layer.group] : problem.v_scale;
   if (problem.at.sinks) {
     const float sink = problem.at.sinks[row.head], maximum = std::max(result.maximum, sink);
     const float shrink = std::exp(result.maximum - maximum);

@@ -1,24 +1,12 @@
 // Cuts a call into tasks, which threads take from one queue.
 #pragma once
 
-#include <algorithm>
 #include <atomic>
 #include <deque>
-#include <string>
-#include <vector>
 
-#include "problem.h"
+#include "sequences.h"
 
 namespace attn {
-
-// Half-open.
-struct Range {
-  int64_t begin, end;
-
-  int64_t size() const { return end - begin; }
-  bool empty() const { return end <= begin; }
-  Range operator&(Range other) const { return {std::max(begin, other.begin), std::min(end, other.end)}; }
-};
 
 constexpr int64_t ceil_div(int64_t count, int64_t step) { return (count + step - 1) / step; }
 constexpr int64_t round_up(int64_t count, int64_t step) { return ceil_div(count, step) * step; }
@@ -26,34 +14,6 @@ constexpr int64_t round_up(int64_t count, int64_t step) { return ceil_div(count,
 constexpr int64_t item_size(Dtype dtype) {
   constexpr int64_t kBytes[] = {4, 2, 2, 1, 1, 8, 1, 4, 8};
   return kBytes[static_cast<int>(dtype)];
-}
-
-struct Sequence {
-  int64_t index;
-  int64_t batch;              // Its place on the first axis of q. 0 unless dense.
-  int64_t q_start, kv_start;  // Its first tokens in packed tensors.
-  int64_t q_len, kv_len;
-
-  int64_t position(int64_t query) const { return query + kv_len - q_len; }
-};
-
-// The keys that a query sees. Neither end ever falls as the position rises.
-inline Range visible_keys(const Layer& layer, int64_t position, int64_t kv_len) {
-  Range keys{0, kv_len};
-  if (layer.left >= 0) keys.begin = std::max(keys.begin, position - layer.left);
-  if (layer.right >= 0) keys.end = std::clamp<int64_t>(position + layer.right + 1, 0, kv_len);
-  if (layer.chunk > 0) {
-    const int64_t start = position / layer.chunk * layer.chunk;
-    keys = keys & (position < 0 ? Range{0, 0} : Range{start, start + layer.chunk});
-  }
-  return keys;
-}
-
-inline int64_t page_id(const Problem& problem, int64_t sequence, int64_t column) {
-  const Layout& table = problem.page_table;
-  const int64_t at = sequence * table.stride[2] + column * table.stride[3];
-  return table.dtype == Dtype::kInt64 ? reinterpret_cast<const int64_t*>(problem.at.page_table)[at]
-                                      : reinterpret_cast<const int32_t*>(problem.at.page_table)[at];
 }
 
 // The results of tasks that share their rows and divide the keys. The last one to finish merges them.
@@ -73,6 +33,7 @@ struct Task {
   Sequence sequence;
   Range kv_heads, rows, keys;
   bool few_rows;  // For the decode kernel. The prefill kernel takes one KV head.
+  bool gathers;   // Its rows are one query's, and `keys` counts entries of that query's selected keys.
   double cost;    // Roughly, in multiply-adds.
   Split* split = nullptr;
   int64_t part = 0;
@@ -83,11 +44,6 @@ struct Schedule {
   std::deque<Split> splits;
   int threads = 1;
   int64_t used_tokens = 0;  // Later rows of q are padding.
-};
-
-// What is wrong with the caller's index tensors.
-struct BadInput {
-  std::string message;
 };
 
 // Only sequences with up to `few_rows` rows go to the decode kernel. Throws BadInput.

@@ -77,6 +77,9 @@ INLINE Floats max_of_lanes(Floats values) {
   return values;
 }
 
+// Of a comparison's result.
+INLINE bool any(Ints holds) { return max_of_lanes(__builtin_convertvector(-holds, Floats))[0] != 0; }
+
 INLINE float sum_of_lanes(Floats values) {
   float sum = 0;
   for (int lane = 0; lane < kLanes; ++lane) sum += values[lane];

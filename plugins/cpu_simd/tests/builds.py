@@ -86,9 +86,9 @@ class Replay:
 
 def byte_counts(problem: bytes) -> list[int]:
     """From each address of a Problem to the last byte of its tensor."""
-    _, _, heads, _, _, _, size_v, *_ = LAYER.unpack_from(problem)
-    layouts = list(LAYOUT.iter_unpack(problem[LAYER.size : LAYER.size + 5 * LAYOUT.size]))
-    sequences, *_ = NUMBERS.unpack_from(problem, LAYER.size + 5 * LAYOUT.size)
+    _, _, heads, kv_heads, _, _, size_v, *_ = LAYER.unpack_from(problem)
+    layouts = list(LAYOUT.iter_unpack(problem[LAYER.size : LAYER.size + 6 * LAYOUT.size]))
+    sequences, spans, nodes, *_ = NUMBERS.unpack_from(problem, LAYER.size + 6 * LAYOUT.size)
 
     def item_size(layout: tuple[int, ...]) -> int:
         return getattr(torch, DTYPES[layout[0]]).itemsize
@@ -97,7 +97,10 @@ def byte_counts(problem: bytes) -> list[int]:
         last = sum((size - 1) * stride for size, stride in zip(layout[1:5], layout[5:], strict=True))
         return (last + 1) * item_size(layout) if all(layout[1:5]) else 0
 
-    q, k, v, mask, table = map(span, layouts)
+    q, k, v, mask, table, selected = map(span, layouts)
     rows, offsets = layouts[0][1] * layouts[0][2] * heads, 4 * (sequences + 1)
     out = rows * size_v * item_size(layouts[0])
-    return [q, k, v, out, 4 * rows, mask, 4 * heads, 4 * heads, offsets, offsets, 4 * sequences, table]
+    return [
+        *(q, k, v, out, 4 * rows, mask, 4 * heads, 4 * heads, offsets, offsets, 4 * sequences, table),
+        *(selected, 4 * kv_heads, 4 * kv_heads, offsets, 8 * spans, offsets, 12 * nodes),
+    ]

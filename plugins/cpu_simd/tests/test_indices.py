@@ -7,12 +7,14 @@ import attn_registry as ar
 from attn_registry import reference
 
 
-def attend(backend, q, k, v, window=None, **step):
+def attend(backend, q, k, v, window=None, key_indices=None, **step):
     form = "varlen" if "cu_seqlens_k" in step else "prefill"
-    spec = ar.Spec(form=form, num_heads=2, head_size=16, dtype="float32", window=window)
+    lists = {name: step.pop(name) for name in ("spans", "tree") if name in step}
+    needs = [*lists, *["selected_keys"] * (key_indices is not None)]
+    spec = ar.Spec(form=form, num_heads=2, head_size=16, dtype="float32", window=window, needs=needs)
     layer = ar.Attention(spec, backend, "cpu")
     step = {name: torch.as_tensor(values) for name, values in step.items()}
-    return layer(q, k, v, layer.plan(**step, max_q_len=64, max_kv_len=8))
+    return layer(q, k, v, layer.plan(**step, **lists, max_q_len=64, max_kv_len=8), key_indices=key_indices)
 
 
 @pytest.mark.parametrize(
@@ -27,6 +29,10 @@ def attend(backend, q, k, v, window=None, **step):
         ({"cu_seqlens_q": [-1, 1, 3]}, "cu_seqlens_q must start at 0, not at -1"),
         ({"cu_seqlens_q": [0, 2, 1]}, "cu_seqlens_q falls from 2 to 1"),
         ({"cu_seqlens_q": [0, 1, 4]}, r"cu_seqlens_q\[2\] is 4, but its tensor has only 3 tokens"),
+        ({"spans": [[], [(2, 6)]]}, r"spans\[1\] has \(2, 6\), which is past its request's 5 keys"),
+        ({"spans": [[], [(2, 4)]], "tree": [None, [-1, -1]]}, r"reaches the new tokens of tree\[1\]"),
+        ({"kv_lens": [8, 1], "tree": [None, [-1, -1]]}, r"tree\[1\] has 2 tokens, but kv_lens\[1\] is 1"),
+        ({"page_table": [[0, 1], [2, 4]], "key_indices": torch.full((3, 1), 4)}, r"page_table\[1, 1\] is 4"),
     ],
 )
 def test_wrong_paged_indices(backend, wrong, message):
@@ -53,6 +59,49 @@ def test_unreached_entries_and_slots_may_hold_anything(backend, dtype):
     table = torch.tensor([[-7, 99, 1], [2, 99, 2**31 - 1]], dtype=dtype).T
     out = attend(backend, q, k, v, window=(1, 0), page_table=table, **step)
     torch.testing.assert_close(out, torch.cat([expected.float(), torch.zeros(1, 2, 16)]))
+
+
+def test_a_wrong_page_is_reported_from_any_thread(backend):
+    torch.set_num_threads(3)
+    table, cache = torch.zeros(1, 2000, dtype=torch.int32), torch.ones(1, 4, 2, 16)
+    table[0, 1500] = 1
+    with pytest.raises(ar.AttentionError, match=r"page_table\[0, 1500\] is 1"):
+        attend(backend, cache[0], cache, cache, page_table=table, kv_lens=[8000], cu_seqlens_q=[0, 4])
+
+
+@pytest.mark.parametrize("parents", [[-1], [-1] * 3])
+def test_a_tree_of_another_size_than_its_request_is_a_chain(backend, parents):
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(2, 2, 16), torch.randn(2, 2, 4, 2, 16)
+    step = {"page_table": [[1, 0]], "kv_lens": [6], "cu_seqlens_q": [0, 2]}
+    expected, _ = reference.paged_attention(q, k, v, **step)
+    torch.testing.assert_close(attend(backend, q, k, v, **step, tree=[parents]), expected.float())
+
+
+@pytest.mark.parametrize("q_len", [1, 16])
+def test_selected_keys_outside_the_request_are_padding(backend, q_len):
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(q_len, 2, 16), torch.randn(2, 5, 4, 2, 16)
+    step = {"page_table": [[4, 3, 2, 1, 0]], "kv_lens": [19], "cu_seqlens_q": [0, q_len]}
+    indices = torch.tensor([19, 3, -2, 2**32 + 1, 18, 2**63 - 1, -(2**63), 0]).expand(q_len, -1)
+    expected, _ = reference.paged_attention(q, k, v, **step, key_indices=indices)
+    torch.testing.assert_close(attend(backend, q, k, v, **step, key_indices=indices), expected.float())
+
+
+def test_a_decode_step_reads_only_its_selected_keys_and_their_pages(backend):
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(1, 2, 16), torch.randn(2, 2, 4, 2, 16)
+    step = {"kv_lens": [12], "cu_seqlens_q": [0, 1], "key_indices": torch.tensor([[9, 2]])}
+    expected, _ = reference.paged_attention(q, k, v, [[0, 0, 1]], **step)
+    for cache in (k, v):
+        cache[0, :2] = cache[0, 3] = cache[1, 0] = cache[1, 2:] = torch.nan
+    torch.testing.assert_close(attend(backend, q, k, v, page_table=[[0, 99, 1]], **step), expected.float())
+
+
+def test_dense_spans_must_be_one_for_each_sequence(backend):
+    layer = ar.Attention(ar.Spec(num_heads=2, head_size=16, dtype="float32", needs=["spans"]), backend, "cpu")
+    with pytest.raises(ar.AttentionError, match="spans"):
+        layer(*torch.ones(3, 5, 4, 2, 16), layer.plan(spans=[[(0, 2)]]))
 
 
 def test_a_length_beyond_32_bits_is_refused():

@@ -10,6 +10,7 @@ _FEATURES = (
     *("causal", "gqa", "head_size_v", "window", "noncausal_window", "chunk", "nonpositive_scale"),
     *("softcap", "alibi", "sinks", "lse", "deterministic", "cuda_graph"),
 )
+_PAGED_FEATURES = (*_FEATURES, "latent", "selected_keys", "tensor_scales")
 
 
 class _InstructionSet(NamedTuple):
@@ -79,6 +80,7 @@ def _rank(instructions: _InstructionSet, setup: Setup) -> Rank:
 @hookimpl
 def attention_backends() -> Iterator[Backend]:
     capability = partial(Capability, dtypes=("float32", "bfloat16", "float16"), head_sizes=range(1, 577))
+    paged = partial(capability, kv_dtypes=("fp8_e4m3", "fp8_e5m2"))
     yield Backend(
         name="cpu_simd",
         contract=3,
@@ -87,9 +89,10 @@ def attention_backends() -> Iterator[Backend]:
         packages=(Package("torch", checked="2.13.0", versions=">=2.10", module="torch"),),
         facts=(Fact("cpu_features", _cpu_features, assumed="portable avx2"),),
         capabilities=(
-            capability(forms="dense", features=(*_FEATURES, "mask")),
-            capability(forms="varlen", features=_FEATURES),
-            capability(forms=("prefill", "decode"), features=_FEATURES, kv_dtypes=("fp8_e4m3", "fp8_e5m2")),
+            capability(forms="dense", features=(*_FEATURES, "mask", "spans", "selected_keys")),
+            capability(forms="varlen", features=(*_FEATURES, "spans")),
+            paged(forms="prefill", features=(*_PAGED_FEATURES, "spans", "tree")),
+            paged(forms="decode", features=_PAGED_FEATURES),
         ),
         variants=[
             Variant(name=f"cpu_{each.name}", requires=partial(_requires, each), rank=partial(_rank, each))

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from attn_registry import AttentionError, Setup
-from attn_registry.toolkit import Call, Kernel, Result, Shortcut
+from attn_registry.toolkit import Call, Kernel, RequestTable, Result, Shortcut
 
 from . import library
 from .library import ADDRESSES, LAYER, LAYOUT, NUMBERS
@@ -33,6 +33,7 @@ class CpuSimd(Kernel):
             library.INSTRUCTION_SETS.index(instruction_set),
             library.FORMS.index("paged" if spec.paged else spec.form),
             *(spec.num_heads, spec.num_kv_heads, spec.group_size, spec.head_size, spec.head_size_v),
+            spec.latent,
             *bounds,
             *(spec.softmax_scale, spec.softcap or 0),
         )
@@ -42,18 +43,21 @@ class CpuSimd(Kernel):
         out = q.new_empty((*rows, self.spec.head_size_v)) if call.out is None else call.out
         lse = q.new_empty(rows, dtype=torch.float32) if call.return_lse else None
         tensors = [q, call.k, call.v, out, lse, call.mask, _floats(call.sinks), _floats(call.alibi_slopes)]
-        if call.batch is None:
+        if call.batch is None or self.spec.form == "dense":
             tensors += [None] * 4
         else:
             indices = call.batch.device
             tensors += [indices.cu_seqlens_q, indices.cu_seqlens_k, indices.kv_lens, indices.page_table]
+        tensors += [call.key_indices, _floats(call.k_scales), _floats(call.v_scales)]
+        for table in _tables(call):
+            tensors += table or (None, None)
         _require_plain(*tensors)
         _attend(self._describe(call) + ADDRESSES.pack(*[0 if each is None else each.data_ptr() for each in tensors]))
         return out, lse
 
     def shortcut(self, call: Call) -> Shortcut:
         described, shape = self._describe(call), (*call.q.shape[:-1], self.spec.head_size_v)
-        unused = (0,) * 8
+        unused = (0,) * 15
 
         def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             out = q.new_empty(shape)
@@ -66,13 +70,20 @@ class CpuSimd(Kernel):
     def _describe(self, call: Call) -> bytes:
         """A Problem, up to its addresses."""
         mask = _NO_LAYOUT if call.mask is None else _mask_layout(call.mask)
-        if call.batch is None:
+        selected = _NO_LAYOUT if call.key_indices is None else _layout(call.key_indices)
+        if call.batch is None or self.spec.form == "dense":
             table, sequences = _NO_LAYOUT, call.q.shape[0]
         else:
             indices = call.batch.device
             table, sequences = _layout(indices.page_table), call.batch.size
-        numbers = NUMBERS.pack(sequences, call.k_scale, call.v_scale)
-        return b"".join((self._layer, _layout(call.q), _layout(call.k), _layout(call.v), mask, table, numbers))
+        rows = [0 if each is None else len(each.rows) for each in _tables(call)]
+        numbers = NUMBERS.pack(sequences, *rows, call.k_scale, call.v_scale)
+        layouts = _layout(call.q), _layout(call.k), _layout(call.v), mask, table, selected
+        return b"".join((self._layer, *layouts, numbers))
+
+
+def _tables(call: Call) -> tuple[RequestTable | None, RequestTable | None]:
+    return (None, None) if call.batch is None else (call.batch.span_table, call.batch.tree_table)
 
 
 def _attend(problem: bytes) -> None:

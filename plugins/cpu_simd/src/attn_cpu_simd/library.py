@@ -10,11 +10,11 @@ INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 FORMS = ("dense", "varlen", "paged")
 DTYPES = ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "float64", "bool", "int32", "int64")
 
-#: A Problem is a layer, five layouts, the numbers and the addresses, end to end.
-LAYER = Struct("10q2d")
+#: A Problem is a layer, six layouts, the numbers and the addresses, end to end.
+LAYER = Struct("11q2d")
 LAYOUT = Struct("9q")
-NUMBERS = Struct("q2d")
-ADDRESSES = Struct("12Q")
+NUMBERS = Struct("3q2d")
+ADDRESSES = Struct("19Q")
 
 
 @cache

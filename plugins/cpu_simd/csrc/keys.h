@@ -1,0 +1,93 @@
+// Finds a task's keys in memory, a block at a time.
+#pragma once
+
+#include "memory.h"
+
+namespace attn {
+namespace {
+
+// A query sees a key if the key's position is in its range, and its own place in a tree's order is in [start, end).
+struct Place {
+  int64_t position;
+  int32_t start, end;
+};
+
+INLINE Place place_of(const Sequence& sequence, int64_t key) {
+  if (!sequence.tree || key < sequence.prefix()) return {key, 0, std::numeric_limits<int32_t>::max()};
+  const Node node = sequence.tree[key - sequence.prefix()];
+  return {sequence.prefix() + node.depth, node.start, node.end};
+}
+
+// Some of a task's keys, with the address of each one's K and V row in the task's first head. Past the last key, its
+// addresses repeat.
+template <int kCapacity>
+struct KeyBlock {
+  // Their indices. A task that gathers numbers them from the entry of its list at which the block starts.
+  Range keys;
+  int64_t next;  // Where the following block starts.
+  const char *k[kCapacity], *v[kCapacity];
+  // Whether positions differ from those numbers. Only then are the places filled in, with -1 past the last key.
+  bool irregular;
+  int32_t position[kCapacity], start[kCapacity], end[kCapacity];
+
+  // Throws BadInput.
+  void locate(const Problem& problem, const Task& task, int64_t first) {
+    task.gathers ? gather(problem, task, first) : walk(problem, task, first);
+    if (keys.empty()) return;
+    for (int64_t at = keys.size(); at < kCapacity; ++at) k[at] = k[at - 1], v[at] = v[at - 1];
+    for (int64_t at = keys.size(); irregular && at < kCapacity; ++at) set_place(at, {-1, 0, 0});
+  }
+
+ private:
+  void walk(const Problem& problem, const Task& task, int64_t first) {
+    keys = Range{first, first + kCapacity} & task.keys;
+    next = keys.end;
+    if (keys.empty()) return;
+    const Sequence& sequence = task.sequence;
+    for (int64_t at = 0; at < keys.size();) at += set_rows(problem, task, at, keys.begin + at, keys.size() - at);
+    irregular = sequence.tree && keys.end > sequence.prefix();
+    for (int64_t at = 0; irregular && at < keys.size(); ++at) set_place(at, place_of(sequence, keys.begin + at));
+  }
+
+  // Takes those of one query's selected keys that it sees. The others, and padding, are never read.
+  void gather(const Problem& problem, const Task& task, int64_t first) {
+    const Sequence& sequence = task.sequence;
+    const int64_t query = task.rows.begin / problem.layer.group, order = sequence.order(query);
+    const Range visible = visible_positions(problem.layer, sequence, sequence.position(query));
+    const Integers selected = selected_keys(problem, sequence, query);
+    int64_t count = 0;
+    for (next = first; next < task.keys.end && count < kCapacity; ++next) {
+      const int64_t key = selected[next];
+      if (key < 0 || key >= sequence.kv_len) continue;
+      const Place place = place_of(sequence, key);
+      if (!visible.contains(place.position) || order < place.start || order >= place.end) continue;
+      set_place(count, place);
+      count += set_rows(problem, task, count, key, 1);
+    }
+    keys = {first, first + count};
+    irregular = true;
+  }
+
+  // For up to `most` keys from `key` on, as far as their page goes. Returns how many.
+  INLINE int64_t set_rows(const Problem& problem, const Task& task, int64_t at, int64_t key, int64_t most) {
+    int64_t page = task.sequence.batch, token = task.sequence.kv_start + key;
+    if (problem.layer.form == Form::kPaged) {
+      const int64_t page_size = problem.k.size[1];
+      page = page_id(problem, task.sequence, key / page_size);
+      token = key % page_size;
+      most = std::min(most, page_size - token);
+    }
+    const char* k_row = problem.at.k + byte_offset(problem.k, page, token, task.kv_heads.begin);
+    const char* v_row = problem.at.v + byte_offset(problem.v, page, token, task.kv_heads.begin);
+    const int64_t k_step = byte_offset(problem.k, 0, 1, 0), v_step = byte_offset(problem.v, 0, 1, 0);
+    for (int64_t row = 0; row < most; ++row) k[at + row] = k_row + row * k_step, v[at + row] = v_row + row * v_step;
+    return most;
+  }
+
+  INLINE void set_place(int64_t at, Place place) {
+    position[at] = static_cast<int32_t>(place.position), start[at] = place.start, end[at] = place.end;
+  }
+};
+
+}  // namespace
+}  // namespace attn
