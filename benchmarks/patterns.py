@@ -1,4 +1,4 @@
-"""Latent caches, selected keys, trees and spans, each beside a yardstick. Results are compared before anything is timed."""
+"""Latent caches, selected keys, trees and spans, each beside a yardstick. Results are checked before they are timed."""
 
 import argparse
 from collections.abc import Callable

@@ -26,14 +26,18 @@ class Shape(NamedTuple):
     options: dict[str, Any]
     #: "padding", "boolean" or "additive".
     mask: str | None = None
+    #: How many keys each query selects.
+    selected: int | None = None
 
     def __str__(self) -> str:
         sizes = f"{self.batch} x {self.q_len:,} x {self.kv_len:,}, {self.heads} over {self.kv_heads} of {self.size}"
         options = [name if value is True else f"{name} {value}" for name, value in self.options.items()]
-        return ", ".join([sizes, *options, *([f"{self.mask} mask"] if self.mask else [])])
+        options += [f"{self.mask} mask"] * bool(self.mask) + [f"{self.selected} selected"] * bool(self.selected)
+        return ", ".join([sizes, *options])
 
 
 CAUSAL = {"causal": True}
+LATENT = {"page_size": 64, "head_size_v": 512, "latent": True, "scale": 0.07}
 SHAPES = [
     Shape(1, 1, 1, 1, 1, 8, {}),
     Shape(1, 8, 8, 4, 4, 32, {}),
@@ -70,27 +74,34 @@ SHAPES = [
     Shape(4, 1, 2048, 32, 8, 128, {"form": "decode", "page_size": 16, "kv_dtype": "fp8_e4m3"}),
     Shape(2, 1, 2048, 16, 1, 576, {"form": "decode", "page_size": 64, "head_size_v": 512}),
     Shape(2, 128, 1024, 8, 2, 128, {"form": "prefill", "page_size": 16}),
+    Shape(2, 1, 2048, 16, 1, 576, {"form": "decode", **LATENT}),
+    Shape(1, 8, 1024, 16, 1, 576, {"form": "prefill", **LATENT}, selected=256),
+    *(Shape(1, 256, 1024, 4, 4, 64, CAUSAL, selected=count) for count in (64, 128, 1024)),
 ]
 
 
 def spec_of(shape: Shape, dtype: torch.dtype) -> ar.Spec:
     sizes = {"num_heads": shape.heads, "num_kv_heads": shape.kv_heads, "head_size": shape.size}
-    return ar.Spec(**sizes, dtype=dtype, needs=["mask"] if shape.mask else [], **shape.options)
+    needs = ["mask"] * bool(shape.mask) + ["selected_keys"] * bool(shape.selected)
+    return ar.Spec(**sizes, dtype=dtype, needs=needs, **shape.options)
 
 
 def prepare(shape: Shape, dtype: torch.dtype, backends: list[str]) -> list[Callable[[], Tensor]]:
-    (batch, q_len, kv_len, heads, kv_heads, size, _, mask), spec = shape, spec_of(shape, dtype)
+    (batch, q_len, kv_len, heads, kv_heads, size, _, mask, selected), spec = shape, spec_of(shape, dtype)
     layers = [ar.Attention(spec, backend, "cpu") for backend in backends]
     q = torch.randn(batch, q_len, heads, size, dtype=dtype)
     k, v = (torch.randn(batch, kv_len, kv_heads, each, dtype=dtype) for each in (size, spec.head_size_v))
+    indices = torch.rand(batch, q_len, kv_len).topk(selected).indices if selected else None
     if not spec.paged:
-        return [partial(layer, q, k, v, mask=mask and make_mask(shape, dtype)) for layer in layers]
+        return [partial(layer, q, k, v, mask=mask and make_mask(shape, dtype), key_indices=indices) for layer in layers]
 
     stored = torch.float8_e4m3fn if spec.kv_dtype else dtype
     k, v = (each.view(-1, spec.page_size, *each.shape[2:]).to(stored) for each in (k, v))
+    v = k[..., : spec.head_size_v] if spec.latent else v
+    indices = None if indices is None else indices.flatten(0, 1)
     step = {"page_table": torch.randperm(len(k)).view(batch, -1), "kv_lens": [kv_len] * batch}
     step |= {"cu_seqlens_q": torch.arange(batch + 1) * q_len} if spec.form == "prefill" else {}
-    return [partial(layer, q.flatten(0, 1), k, v, layer.plan(**step)) for layer in layers]
+    return [partial(layer, q.flatten(0, 1), k, v, layer.plan(**step), key_indices=indices) for layer in layers]
 
 
 def make_mask(shape: Shape, dtype: torch.dtype) -> Tensor:

@@ -16,6 +16,11 @@ constexpr int kTileRows = 4, kGroupKeys = std::max(kLanes, 8), kDecodeKeys = 64;
 // Keys, or vectors of V, that a tile takes at once.
 constexpr int tile_width(int rows) { return rows == 4 && kRegisters == 16 ? 2 : 4; }
 
+// Tiles are all of one height, which leaves the fewest spare rows.
+constexpr int64_t tile_height(int64_t rows) {
+  return rows <= kTileRows ? rows : round_up(rows, 3) < round_up(rows, kTileRows) ? 3 : kTileRows;
+}
+
 // A group of keys in one head. Key j's row starts at rows[j] + offset.
 struct Group {
   const char* const* rows;
@@ -212,23 +217,29 @@ class Source {
     if (overlaps()) store(values + layout_.size[3] - kLanes, load(values + size() - kLanes));
   }
 
+  // Consecutive short tokens are a single stream. With the very shortest, arithmetic is the limit all the same.
+  bool gains_by_weaving(int64_t heads) const {
+    return in_place_ && Range{kShortToken, kLongToken}.contains(heads * size() * item_size(layout_.dtype));
+  }
+
   // `next` is the following block's rows.
-  Operand operand(const char* const* rows, const char* const* next, int64_t keys, int64_t heads) {
+  Operand operand(const char* const* rows, const char* const* next, int64_t keys, int64_t heads, bool woven) {
     const int64_t head_bytes = byte_offset(layout_, 0, 0, 1), row_bytes = size() * item_size(layout_.dtype);
     if (!in_place_) return copy(rows, next, keys, heads, head_bytes);
-    if (heads * row_bytes >= kLongToken) {
+    if (woven || heads * row_bytes >= kLongToken) {
       // Each token of a group is a stream, and prefetching runs a little ahead in it.
       std::copy_n(next, kGroupKeys, std::copy_n(rows, kDecodeKeys, addresses_));
-      return {rows, keys, heads, head_bytes, layout_.size[3], addresses_, ceil_div(kLeadBytes, row_bytes)};
+      return {
+          rows, keys, heads, head_bytes, layout_.size[3], addresses_, std::min(heads, ceil_div(kLeadBytes, row_bytes))};
     }
-    // A group of short tokens would be a single stream, so each prefetches rows from all over the next block.
+    // To make several streams all the same, each group prefetches rows from all over the next block.
     constexpr int kGroups = kDecodeKeys / kGroupKeys;
     for (int at = 0; at < kDecodeKeys; ++at) addresses_[at] = next[at % kGroupKeys * kGroups + at / kGroupKeys];
     return {rows, keys, heads, head_bytes, layout_.size[3], addresses_, 0};
   }
 
  private:
-  static constexpr int64_t kLongToken = 2048, kLeadBytes = 512;
+  static constexpr int64_t kShortToken = 256, kLongToken = 2048, kLeadBytes = 512;
 
   bool overlaps() const { return in_place_ && layout_.size[3] % kLanes; }
 
@@ -256,19 +267,21 @@ class Decode {
   explicit Decode(const Problem& problem) : problem_(problem), scoring_(problem), k_(problem.k), v_(problem.v) {}
 
   void run(const Task& task) {
-    // Tiles are all of one height. Spare rows repeat a head's last.
-    const int64_t heads = task.kv_heads.size(), tiles = ceil_div(task.rows.size(), kTileRows);
-    const int64_t height = ceil_div(task.rows.size(), tiles), rows = tiles * height;
+    // Spare rows repeat a head's last.
+    const int64_t heads = task.kv_heads.size(), height = tile_height(task.rows.size());
+    const int64_t rows = round_up(task.rows.size(), height);
     start(task, rows);
     Block blocks[2], *block = &blocks[0], *next = &blocks[1];
-    for (block->locate(problem_, task, task.keys.begin); !block->keys.empty(); std::swap(block, next)) {
-      next->locate(problem_, task, block->next);
+    const Range unordered = k_.gains_by_weaving(heads) ? unordered_keys(task) : Range{};
+    for (block->locate(problem_, task, task.keys.begin, unordered); !block->keys.empty(); std::swap(block, next)) {
+      next->locate(problem_, task, block->next, unordered);
       if (problem_.at.mask && !read_bias(*block)) continue;
       const auto& later = next->keys.empty() ? *block : *next;
       const int64_t keys = block->keys.size();
-      k_.products().score[height - 1](queries_, k_.operand(block->k, later.k, keys, heads), rows, scores_);
+      k_.products().score[height - 1](queries_, k_.operand(block->k, later.k, keys, heads, block->woven), rows,
+                                      scores_);
       for (int64_t row = 0; row < heads * rows; ++row) softmax(row, *block);
-      v_.products().add[height - 1](scores_, v_.operand(block->v, later.v, keys, heads), rows, values_);
+      v_.products().add[height - 1](scores_, v_.operand(block->v, later.v, keys, heads, block->woven), rows, values_);
     }
     for (int64_t head = 0; head < heads; ++head) {
       for (int64_t row = 0, at = head * rows; row < task.rows.size(); ++row, ++at) {
@@ -304,7 +317,8 @@ class Decode {
       for (int64_t row = 0; row < rows; ++row) {
         start(task.sequence, rows_[head * task.rows.size() + std::min(row, task.rows.size() - 1)], head * rows + row);
       }
-      scale(queries_ + head * rows * k_.size(), rows * k_.size(), splat(query_factor(problem_, task.kv_heads.begin + head)));
+      scale(queries_ + head * rows * k_.size(), rows * k_.size(),
+            splat(query_factor(problem_, task.kv_heads.begin + head)));
     }
   }
 
@@ -322,6 +336,16 @@ class Decode {
     }
     read(problem_.q, query_row(problem_, sequence, row), problem_.layer.head_size, queries_ + at * k_.size());
     k_.align_tail(queries_ + at * k_.size());
+  }
+
+  // The whole blocks that every row sees, and scores without regard to position.
+  Range unordered_keys(const Task& task) const {
+    if (task.gathers || problem_.at.mask || problem_.at.slopes) return {};
+    Range keys = task.keys;
+    if (task.sequence.tree) keys.end = std::min(keys.end, task.sequence.prefix());
+    for (int64_t row = 0; row < task.rows.size(); ++row) keys = keys & states_[row].visible;
+    const int64_t begin = task.keys.begin + round_up(keys.begin - task.keys.begin, kDecodeKeys);
+    return {begin, begin + (keys.end - begin) / kDecodeKeys * kDecodeKeys};
   }
 
   // False if the mask hides all these keys from every row.
@@ -355,7 +379,8 @@ class Decode {
     const Queries queries{splat_int(state.position), splat_int(state.visible.begin), splat_int(state.visible.end),
                           splat_int(state.order), splat(state.slope)};
     for (int64_t at = 0; at < count; at += kLanes) {
-      const Floats score = scoring_.adjust(load(scores + at), queries, load_as<Ints>(block.position + at), state.bias, at, true);
+      const Floats score =
+          scoring_.adjust(load(scores + at), queries, load_as<Ints>(block.position + at), state.bias, at, true);
       const Ints on_path = queries.descend_from(load_as<Ints>(block.start + at), load_as<Ints>(block.end + at));
       store(scores + at, on_path ? score : splat(-kInfinity));
     }

@@ -18,6 +18,10 @@ INLINE Place place_of(const Sequence& sequence, int64_t key) {
   return {sequence.prefix() + node.depth, node.start, node.end};
 }
 
+// A core draws more from memory in several long streams than in one. So where the order of keys does not matter, a
+// stretch of them can be cut into streams, from which blocks take a key each in turn.
+constexpr int64_t kStreams = 8, kStretchKeys = 512;
+
 // Some of a task's keys, with the address of each one's K and V row in the task's first head. Past the last key, its
 // addresses repeat.
 template <int kCapacity>
@@ -28,10 +32,13 @@ struct KeyBlock {
   const char *k[kCapacity], *v[kCapacity];
   // Whether positions differ from those numbers. Only then are the places filled in, with -1 past the last key.
   bool irregular;
+  bool woven;  // Its addresses are those of other keys of the same stretch.
   int32_t position[kCapacity], start[kCapacity], end[kCapacity];
 
-  // Throws BadInput.
-  void locate(const Problem& problem, const Task& task, int64_t first) {
+  // `unordered` is whole blocks that may be woven. Throws BadInput.
+  void locate(const Problem& problem, const Task& task, int64_t first, Range unordered = {}) {
+    woven = unordered.contains(first);
+    if (woven) return weave(problem, task, first, unordered);
     task.gathers ? gather(problem, task, first) : walk(problem, task, first);
     if (keys.empty()) return;
     for (int64_t at = keys.size(); at < kCapacity; ++at) k[at] = k[at - 1], v[at] = v[at - 1];
@@ -47,6 +54,19 @@ struct KeyBlock {
     for (int64_t at = 0; at < keys.size();) at += set_rows(problem, task, at, keys.begin + at, keys.size() - at);
     irregular = sequence.tree && keys.end > sequence.prefix();
     for (int64_t at = 0; irregular && at < keys.size(); ++at) set_place(at, place_of(sequence, keys.begin + at));
+  }
+
+  void weave(const Problem& problem, const Task& task, int64_t first, Range unordered) {
+    keys = {first, first + kCapacity};
+    next = keys.end;
+    irregular = false;
+    const int64_t done = (first - unordered.begin) % kStretchKeys, run = kCapacity / kStreams;
+    const Range stretch = unordered & Range{first - done, first - done + kStretchKeys};
+    for (int64_t stream = 0; stream < kStreams; ++stream) {
+      const int64_t key = stretch.begin + (stream * stretch.size() + done) / kStreams;
+      for (int64_t at = 0; at < run;)
+        at += set_rows(problem, task, at * kStreams + stream, key + at, run - at, kStreams);
+    }
   }
 
   // Takes those of one query's selected keys that it sees. The others, and padding, are never read.
@@ -69,7 +89,8 @@ struct KeyBlock {
   }
 
   // For up to `most` keys from `key` on, as far as their page goes. Returns how many.
-  INLINE int64_t set_rows(const Problem& problem, const Task& task, int64_t at, int64_t key, int64_t most) {
+  INLINE int64_t set_rows(const Problem& problem, const Task& task, int64_t at, int64_t key, int64_t most,
+                          int64_t step = 1) {
     int64_t page = task.sequence.batch, token = task.sequence.kv_start + key;
     if (problem.layer.form == Form::kPaged) {
       const int64_t page_size = problem.k.size[1];
@@ -80,7 +101,7 @@ struct KeyBlock {
     const char* k_row = problem.at.k + byte_offset(problem.k, page, token, task.kv_heads.begin);
     const char* v_row = problem.at.v + byte_offset(problem.v, page, token, task.kv_heads.begin);
     const int64_t k_step = byte_offset(problem.k, 0, 1, 0), v_step = byte_offset(problem.v, 0, 1, 0);
-    for (int64_t row = 0; row < most; ++row) k[at + row] = k_row + row * k_step, v[at + row] = v_row + row * v_step;
+    for (int64_t row = 0; row < most; ++row, at += step) k[at] = k_row + row * k_step, v[at] = v_row + row * v_step;
     return most;
   }
 

@@ -4,78 +4,14 @@
 // which need no transposing, and the softmax never looks across lanes.
 #pragma once
 
+#include "multiply.h"
 #include "selection.h"
 
 namespace attn {
 namespace {
 
-// The register tile is 6 by kPanelVectors.
-constexpr int kPanelVectors = kRegisters / 8, kPanelRows = kPanelVectors * kLanes;
-
-constexpr int64_t kPrefillKeys = 96;
 // Loops that only copy rows prefetch this many ahead, unless q and k are small enough to be in the cache already.
 constexpr int64_t kRowsAhead = 8, kCachedElements = 64 << 10;
-
-// Fetches the next block while this one is computed, a few keys between two tiles.
-struct Prefetcher {
-  const Problem* problem;
-  const KeyBlock<kPrefillKeys>* block;
-  int64_t step, done = 0;
-
-  INLINE void advance() {
-    for (const int64_t end = std::min(done + step, block->keys.size()); done < end; ++done) {
-      prefetch_row(problem->k, block->k[done]);
-      if (!problem->layer.latent) prefetch_row(problem->v, block->v[done]);
-    }
-  }
-};
-
-// c[i] = c[i] * keep + the sum over j of a[i][j] * b[j], where b[j], c[i] and keep are panels.
-struct Product {
-  const float* a;
-  int64_t i_stride, j_stride, depth;
-  const float* b;
-  float* c;
-  const Floats* keep;  // Null overwrites c.
-};
-
-template <int kHeight, int kVectors>
-INLINE void multiply_tile(const Product& product, int64_t top) {
-  Floats sums[kHeight][kVectors] = {};
-  const float *a = product.a + top * product.i_stride, *b = product.b;
-  UNROLL(4)
-  for (int64_t j = 0; j < product.depth; ++j, a += product.j_stride, b += kPanelRows) {
-    Floats panel[kVectors];
-    UNROLL(4)
-    for (int v = 0; v < kVectors; ++v) panel[v] = load(b + v * kLanes);
-    UNROLL(8)
-    for (int i = 0; i < kHeight; ++i) {
-      const Floats element = splat(a[i * product.i_stride]);
-      UNROLL(4)
-      for (int v = 0; v < kVectors; ++v) sums[i][v] = fma(element, panel[v], sums[i][v]);
-    }
-  }
-  UNROLL(8)
-  for (int i = 0; i < kHeight; ++i) {
-    UNROLL(4)
-    for (int v = 0; v < kVectors; ++v) {
-      float* c = product.c + (top + i) * kPanelRows + v * kLanes;
-      store(c, product.keep ? fma(load(c), product.keep[v], sums[i][v]) : sums[i][v]);
-    }
-  }
-}
-
-template <int kVectors>
-INLINE void multiply(const Product& product, int64_t height, Prefetcher& ahead) {
-  int64_t top = 0;
-  // Two tiles of 4 beat one of 6 and one of 2, which has too few sums to hide the latency of an FMA.
-  for (; top + 6 <= height && top + 8 != height; top += 6) {
-    ahead.advance();
-    multiply_tile<6, kVectors>(product, top);
-  }
-  for (; top + 4 <= height; top += 4) multiply_tile<4, kVectors>(product, top);
-  for (; top < height; ++top) multiply_tile<1, kVectors>(product, top);
-}
 
 // Rows an odd number of cache lines apart spread over all cache sets.
 constexpr int64_t odd_lines(int64_t floats) { return (ceil_div(floats, 16) | 1) * 16; }
@@ -90,17 +26,34 @@ class Prefill {
         size_(round_up(layer_.head_size, kLanes)),
         size_v_(round_up(layer_.head_size_v, kLanes)),
         k_stride_(odd_lines(size_)),
-        v_stride_(layer_.latent ? k_stride_ : odd_lines(size_v_)) {}
+        v_stride_(layer_.latent ? k_stride_ : odd_lines(size_v_)),
+        only_divides_(problem.q.dtype == Dtype::kFloat32 && size_v_ == layer_.head_size_v && !problem.at.sinks &&
+                      !problem.at.lse) {}
 
   void run(const Task& task) {
     start(task);
-    const int64_t tiles = panels_.size() * ((kPrefillKeys + layer_.head_size_v) / 6);
     Block blocks[2], *block = &blocks[0], *next = &blocks[1];
     block->locate(problem_, task, task.keys.begin);
-    for (; !block->keys.empty(); std::swap(block, next)) {
-      next->locate(problem_, task, block->next);
+    next->locate(problem_, task, block->next);
+    // With a single block, each panel is finished before the next starts, and all use the same few cache lines.
+    const int64_t count = ceil_div(task.rows.size(), kPanelRows);
+    if (block->keys.empty() || next->keys.empty()) {
+      reserve_panels(1);
+      ahead_ = {&problem_, next, 0};
+      for (int64_t at = 0; at < count; ++at) {
+        start(task, panels_[0], at);
+        if (!block->keys.empty()) attend(task, panels_[0], *block);
+        finish(task, panels_[0]);
+      }
+      return;
+    }
+    reserve_panels(count);
+    for (int64_t at = 0; at < count; ++at) start(task, panels_[at], at);
+    const int64_t tiles = count * ((kPrefillKeys + layer_.head_size_v) / 6);
+    for (; !block->keys.empty(); std::swap(block, next), next->locate(problem_, task, block->next)) {
       ahead_ = {&problem_, next, ceil_div(kPrefillKeys, tiles)};
-      attend_block(*block);
+      copied_ = false;
+      for (Panel& panel : panels_) attend(task, panel, *block);
     }
     for (const Panel& panel : panels_) finish(task, panel);
   }
@@ -112,10 +65,10 @@ class Prefill {
   struct alignas(kCacheLine) Panel {
     Range rows;  // Among the task's.
     Range seen_by_any, seen_by_all;
-    float* queries;  // (head size, kPanelRows)
-    float* values;   // (V's head size, kPanelRows)
-    bool started;    // Until then, `values` holds nothing.
-    Queries lanes[kPanelVectors];
+    float* queries;                // (head size, kPanelRows)
+    float* values;                 // (V's head size, kPanelRows)
+    bool started;                  // Until then, `values` holds nothing.
+    Queries lanes[kPanelVectors];  // Unset if no rule looks at positions.
     Floats maximum[kPanelVectors], sum[kPanelVectors];
     const char* mask_rows[kPanelRows];
     bool one_mask_row;
@@ -124,71 +77,92 @@ class Prefill {
   };
 
   void start(const Task& task) {
-    const int64_t count = ceil_div(task.rows.size(), kPanelRows);
     const int64_t keys = round_up(std::min(task.keys.size(), kPrefillKeys), kLanes);
     unfold(layer_, task, rows_);
-    panels_.resize(count);
     selecting_ = problem_.selects_keys() && !task.gathers;
     if (selecting_) selection_.mark(problem_, task, rows_);
-    queries_.reserve(count * size_ * kPanelRows);
-    values_.reserve(count * size_v_ * kPanelRows);
+    copied_ = false;
     k_.reserve(keys * k_stride_);
     if (!layer_.latent) v_.reserve(keys * v_stride_);
     scores_.reserve(keys * kPanelRows);
     bias_.reserve(keys * kPanelRows);
     staging_.reserve(kLanes * std::max({size_, size_v_, kPrefillKeys}));
+  }
+
+  void reserve_panels(int64_t count) {
+    panels_.resize(count);
+    queries_.reserve(count * size_ * kPanelRows);
+    values_.reserve(count * size_v_ * kPanelRows);
     for (int64_t at = 0; at < count; ++at) {
-      Panel& panel = panels_[at];
-      panel.rows = {at * kPanelRows, std::min((at + 1) * kPanelRows, task.rows.size())};
-      panel.queries = queries_ + at * size_ * kPanelRows;
-      panel.values = values_ + at * size_v_ * kPanelRows;
-      start(task, panel);
+      panels_[at].queries = queries_ + at * size_ * kPanelRows;
+      panels_[at].values = values_ + at * size_v_ * kPanelRows;
     }
   }
 
   // Spare lanes repeat the last row.
-  void start(const Task& task, Panel& panel) {
+  Row row_of(const Panel& panel, int64_t at) const {
+    return rows_[std::min(panel.rows.begin + at, panel.rows.end - 1)];
+  }
+
+  void start(const Task& task, Panel& panel, int64_t number) {
     const Sequence& sequence = task.sequence;
+    panel.rows = {number * kPanelRows, std::min((number + 1) * kPanelRows, task.rows.size())};
     panel.started = false;
-    panel.one_mask_row = true;
     const Range queries{rows_[panel.rows.begin].query, rows_[panel.rows.end - 1].query + 1};
     panel.seen_by_any = task.gathers ? task.keys : reached_keys(layer_, sequence, queries);
-    for (int64_t at = 0; at < panel.vectors() * kLanes; ++at) {
-      const int64_t v = at / kLanes, lane = at % kLanes;
-      const Row row = rows_[std::min(panel.rows.begin + at, panel.rows.end - 1)];
-      const int64_t position = sequence.position(row.query);
-      const Range keys = visible_positions(layer_, sequence, position);
-      panel.seen_by_all = at ? panel.seen_by_all & keys : keys;
-      panel.lanes[v].position[lane] = static_cast<int32_t>(position);
-      panel.lanes[v].order[lane] = sequence.order(row.query);
-      panel.lanes[v].begin[lane] = static_cast<int32_t>(keys.begin);
-      panel.lanes[v].end[lane] = static_cast<int32_t>(keys.end);
-      panel.lanes[v].slope[lane] = problem_.at.slopes ? problem_.at.slopes[row.head] : 0;
-      if (problem_.at.mask) {
-        panel.mask_rows[at] = mask_row(problem_, sequence, row);
-        panel.one_mask_row &= panel.mask_rows[at] == panel.mask_rows[0];
-      }
-      if (const size_t later = panel.rows.begin + at + kRowsAhead; cold_ && later < rows_.size()) {
-        prefetch_row(problem_.q, query_row(problem_, sequence, rows_[later]));
-      }
-      read(problem_.q, query_row(problem_, sequence, row), layer_.head_size, staging_ + lane * size_);
-      if (lane == kLanes - 1) {
-        transpose(staging_, size_, kLanes, size_, panel.queries + v * kLanes, kPanelRows, query_factor(problem_, task.kv_heads.begin));
-        panel.maximum[v] = splat(kLowest);
-        panel.sum[v] = Floats{};
-      }
+    const bool sees_everything = layer_.left < 0 && layer_.right < 0 && layer_.chunk < 0;
+    if (sees_everything && !task.gathers && !problem_.at.slopes) {
+      panel.seen_by_all = panel.seen_by_any;
+    } else {
+      place_rows(sequence, panel);
+    }
+    panel.one_mask_row = true;
+    for (int64_t at = 0; problem_.at.mask && at < panel.vectors() * kLanes; ++at) {
+      panel.mask_rows[at] = mask_row(problem_, sequence, row_of(panel, at));
+      panel.one_mask_row &= panel.mask_rows[at] == panel.mask_rows[0];
+    }
+    for (int v = 0; v < panel.vectors(); ++v) {
+      read_queries(task, panel, v);
+      panel.maximum[v] = splat(kLowest);
+      panel.sum[v] = Floats{};
     }
   }
 
-  void attend_block(const Block& block) {
-    bool copied = false;
-    for (Panel& panel : panels_) {
-      Range keys = panel.seen_by_any & block.keys;
-      if (block.irregular || selecting_) keys = trim(panel, block, keys);
-      if (keys.empty() || (problem_.at.mask && !read_bias(panel, block, keys))) continue;
-      if (!std::exchange(copied, true)) copy(block);
-      attend<kPanelVectors>(panel, block, keys);
+  void place_rows(const Sequence& sequence, Panel& panel) const {
+    for (int64_t at = 0; at < panel.vectors() * kLanes; ++at) {
+      Queries& lanes = panel.lanes[at / kLanes];
+      const Row row = row_of(panel, at);
+      const int64_t lane = at % kLanes, position = sequence.position(row.query);
+      const Range keys = visible_positions(layer_, sequence, position);
+      panel.seen_by_all = at ? panel.seen_by_all & keys : keys;
+      lanes.position[lane] = static_cast<int32_t>(position);
+      lanes.order[lane] = sequence.order(row.query);
+      lanes.begin[lane] = static_cast<int32_t>(keys.begin);
+      lanes.end[lane] = static_cast<int32_t>(keys.end);
+      lanes.slope[lane] = problem_.at.slopes ? problem_.at.slopes[row.head] : 0;
     }
+  }
+
+  void read_queries(const Task& task, Panel& panel, int v) {
+    const bool in_place = problem_.q.dtype == Dtype::kFloat32 && problem_.q.stride[3] == 1 && size_ == layer_.head_size;
+    const float* rows[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (const size_t later = panel.rows.begin + v * kLanes + lane + kPanelRows; cold_ && later < rows_.size()) {
+        prefetch_row(problem_.q, query_row(problem_, task.sequence, rows_[later]));
+      }
+      const char* row = query_row(problem_, task.sequence, row_of(panel, v * kLanes + lane));
+      if (!in_place) read(problem_.q, row, layer_.head_size, staging_ + lane * size_);
+      rows[lane] = in_place ? reinterpret_cast<const float*>(row) : staging_ + lane * size_;
+    }
+    rows_to_lanes(rows, size_, query_factor(problem_, task.kv_heads.begin), panel.queries + v * kLanes, kPanelRows);
+  }
+
+  void attend(const Task& task, Panel& panel, const Block& block) {
+    Range keys = panel.seen_by_any & block.keys;
+    if (block.irregular || selecting_) keys = trim(panel, block, keys);
+    if (keys.empty() || (problem_.at.mask && !read_bias(task.sequence, panel, block, keys))) return;
+    if (!std::exchange(copied_, true)) copy(block);
+    attend<kPanelVectors>(panel, block, keys);
   }
 
   // Drops the keys at both ends that no row sees, such as other branches of a tree.
@@ -225,7 +199,7 @@ class Prefill {
   }
 
   // Lays the mask out as the scores are. False if it hides all these keys.
-  bool read_bias(const Panel& panel, const Block& block, Range keys) {
+  bool read_bias(const Sequence& sequence, const Panel& panel, const Block& block, Range keys) {
     const int64_t count = keys.size(), padded = round_up(count, kLanes);
     if (panel.one_mask_row) {
       read_mask(problem_, panel.mask_rows[0], block, keys, staging_);
@@ -235,19 +209,19 @@ class Prefill {
       return !hides_all(staging_, count);
     }
     // A full mask is as large as all the scores, so it comes from main memory.
-    if (const Panel* next = &panel + 1; next != panels_.data() + panels_.size()) {
-      const int64_t bytes = item_size(problem_.mask.dtype);
-      for (int64_t row = 0; row < next->rows.size(); ++row) {
-        prefetch_bytes(next->mask_rows[row], {keys.begin * bytes, keys.end * bytes});
-      }
+    const int64_t bytes = item_size(problem_.mask.dtype);
+    for (size_t row = panel.rows.end; row < std::min<size_t>(panel.rows.end + kPanelRows, rows_.size()); ++row) {
+      prefetch_bytes(mask_row(problem_, sequence, rows_[row]), {keys.begin * bytes, keys.end * bytes});
     }
     bool shown = false;
     for (int64_t v = 0; v < panel.vectors(); ++v) {
+      const float* rows[kLanes];
       for (int lane = 0; lane < kLanes; ++lane) {
+        rows[lane] = staging_ + lane * padded;
         read_mask(problem_, panel.mask_rows[v * kLanes + lane], block, keys, staging_ + lane * padded);
       }
       shown = shown || !hides_all(staging_, kLanes * padded);
-      transpose(staging_, padded, kLanes, padded, bias_ + v * kLanes, kPanelRows);
+      rows_to_lanes(rows, padded, 1, bias_ + v * kLanes, kPanelRows);
     }
     return shown;
   }
@@ -330,13 +304,24 @@ class Prefill {
 
   void finish(const Task& task, const Panel& panel) {
     if (!panel.started) std::fill_n(panel.values, size_v_ * kPanelRows, 0.0f);
-    for (int64_t at = 0; at < panel.rows.size(); ++at) {
-      const int64_t v = at / kLanes, lane = at % kLanes;
-      if (lane == 0) transpose(panel.values + at, kPanelRows, size_v_, kLanes, staging_, size_v_);
-      const size_t row = panel.rows.begin + at;
-      if (cold_ && row + kRowsAhead < rows_.size()) prefetch_output(problem_, task.sequence, rows_[row + kRowsAhead]);
-      const Partial result{staging_ + lane * size_v_, panel.maximum[v][lane], panel.sum[v][lane]};
-      finish_row(problem_, task, rows_, row, result);
+    for (int v = 0; v < panel.vectors(); ++v) {
+      const Range rows = panel.rows & Range{panel.rows.begin + v * kLanes, panel.rows.begin + (v + 1) * kLanes};
+      for (size_t row = rows.begin + kPanelRows; cold_ && row < std::min<size_t>(rows.end + kPanelRows, rows_.size());
+           ++row) {
+        prefetch_output(problem_, task.sequence, rows_[row]);
+      }
+      const float factor = value_factor(problem_, rows_[0]);
+      const bool in_place = only_divides_ && !task.split && factor != 0 && !any(panel.sum[v] == 0);
+      float* to[kLanes];
+      for (int lane = 0; lane < kLanes; ++lane) {
+        to[lane] = in_place && lane < rows.size()
+                       ? reinterpret_cast<float*>(output_row(problem_, task.sequence, rows_[rows.begin + lane]))
+                       : staging_ + lane * size_v_;
+      }
+      lanes_to_rows(panel.values + v * kLanes, kPanelRows, size_v_, in_place ? factor / panel.sum[v] : splat(1), to);
+      for (int lane = 0; !in_place && lane < rows.size(); ++lane) {
+        finish_row(problem_, task, rows_, rows.begin + lane, {to[lane], panel.maximum[v][lane], panel.sum[v][lane]});
+      }
     }
   }
 
@@ -346,10 +331,12 @@ class Prefill {
   const bool cold_;
   const int64_t size_, size_v_;  // In whole vectors.
   const int64_t k_stride_, v_stride_;
+  const bool only_divides_;  // An output row is whole vectors of floats: its values over its sum.
   std::vector<Row> rows_;
   std::vector<Panel> panels_;
   Buffer queries_, values_, k_, v_, scores_, bias_, staging_;
   Prefetcher ahead_;
+  bool copied_;     // Whether `k_` and `v_` hold the current block.
   bool selecting_;  // Whether `selection_` is this task's.
   Selection selection_;
 };

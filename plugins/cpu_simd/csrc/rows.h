@@ -42,13 +42,18 @@ INLINE float query_factor(const Problem& problem, int64_t kv_head) {
   return static_cast<float>(layer.scale * k_scale * (layer.softcap ? 2 / layer.softcap : 1));
 }
 
+INLINE float value_factor(const Problem& problem, Row row) {
+  return problem.at.v_scales ? problem.at.v_scales[row.head / problem.layer.group] : problem.v_scale;
+}
+
 INLINE const char* mask_row(const Problem& problem, const Sequence& sequence, Row row) {
   return problem.at.mask + byte_offset(problem.mask, sequence.batch, row.head, row.query);
 }
 
 // As floats to add, with -inf up to the next whole vector.
 template <int kCapacity>
-INLINE void read_mask(const Problem& problem, const char* row, const KeyBlock<kCapacity>& block, Range keys, float* to) {
+INLINE void read_mask(const Problem& problem, const char* row, const KeyBlock<kCapacity>& block, Range keys,
+                      float* to) {
   const int64_t bytes = item_size(problem.mask.dtype), step = problem.mask.stride[3] * bytes;
   if (block.irregular) {
     // Only the dense form has masks, and it has no trees, so these positions are indices.
@@ -112,29 +117,30 @@ struct Partial {
   float maximum, sum;
 };
 
+INLINE char* output_row(const Problem& problem, const Sequence& sequence, Row row) {
+  return problem.at.out + output_index(problem, sequence, row) * problem.layer.head_size_v * item_size(problem.q.dtype);
+}
+
 INLINE void prefetch_output(const Problem& problem, const Sequence& sequence, Row row) {
-  const int64_t bytes = problem.layer.head_size_v * item_size(problem.q.dtype);
-  prefetch_bytes(problem.at.out + output_index(problem, sequence, row) * bytes, {0, bytes});
+  prefetch_bytes(output_row(problem, sequence, row), {0, problem.layer.head_size_v * item_size(problem.q.dtype)});
 }
 
 void write_result(const Problem& problem, const Sequence& sequence, Row row, Partial result) {
   const Layer& layer = problem.layer;
-  float factor = problem.at.v_scales ? problem.at.v_scales[row.head / layer.group] : problem.v_scale;
+  float factor = value_factor(problem, row);
   if (problem.at.sinks) {
     const float sink = problem.at.sinks[row.head], maximum = std::max(result.maximum, sink);
     const float shrink = std::exp(result.maximum - maximum);
     result = {result.values, maximum, result.sum * shrink + std::exp(sink - maximum)};
     factor *= shrink;
   }
-  const int64_t index = output_index(problem, sequence, row);
-  const int64_t bytes = layer.head_size_v * item_size(problem.q.dtype);
-  char* out = problem.at.out + index * bytes;
+  char* out = output_row(problem, sequence, row);
   if (result.sum == 0 || factor == 0) {
-    std::memset(out, 0, bytes);
+    std::memset(out, 0, layer.head_size_v * item_size(problem.q.dtype));
   } else {
     kWriters[static_cast<int>(problem.q.dtype)](result.values, factor / result.sum, layer.head_size_v, out);
   }
-  if (problem.at.lse) problem.at.lse[index] = result.maximum + std::log(result.sum);
+  if (problem.at.lse) problem.at.lse[output_index(problem, sequence, row)] = result.maximum + std::log(result.sum);
 }
 
 // `at` counts rows as `unfold` does.

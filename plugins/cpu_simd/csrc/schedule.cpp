@@ -10,7 +10,7 @@ constexpr int64_t kDecodeFloats = 16 << 10;
 // Fetching a key costs about as much as multiplying it with this many rows.
 constexpr int64_t kFetchRows = 4;
 // The same for a key that is gathered.
-constexpr int64_t kGatherRows = 7;
+constexpr int64_t kGatherRows = 6;
 // Less work than this does not pay for waking a thread.
 constexpr double kCostPerThread = 100e3;
 // Several tasks for each thread even out their speeds, but a part of a split must repay its merging.
@@ -37,7 +37,8 @@ Task make_task(const Problem& problem, const Rows& all, Range kv_heads, Range ro
 bool should_gather(const Problem& problem, const Sequence& sequence, int64_t few_rows) {
   if (!problem.selects_keys()) return false;
   const int64_t group = problem.layer.group, keys = reached_keys(problem.layer, sequence, {0, sequence.q_len}).size();
-  return sequence.q_len == 1 || sequence.q_len * group <= few_rows || group * keys > (group + kGatherRows) * problem.key_indices.size[3];
+  return sequence.q_len == 1 || sequence.q_len * group <= few_rows ||
+         group * keys > (group + kGatherRows) * problem.key_indices.size[3];
 }
 
 std::vector<Rows> group_rows(const Problem& problem, const std::vector<Sequence>& sequences, int64_t few_rows) {

@@ -10,8 +10,12 @@ namespace {
 class Selection {
  public:
   void mark(const Problem& problem, const Task& task, const std::vector<Row>& rows) {
+    // The tasks of other KV heads tend to follow, and need the same bits.
+    if (marked_ && marked_->sequence.index == task.sequence.index && marked_->rows == task.rows &&
+        marked_->keys == task.keys)
+      return;
+    marked_ = &task;
     const Range keys = task.keys;
-    first_ = keys.begin;
     width_ = ceil_div(keys.size(), kBits);
     words_.assign(round_up(rows.size(), kLanes) * width_, 0);
     for (size_t row = 0; row < rows.size(); ++row) {
@@ -32,7 +36,7 @@ class Selection {
 
   // For the vector of rows that starts at `row`.
   INLINE Ints selects(int64_t row, int64_t key) const {
-    const size_t bit = key - first_;
+    const size_t bit = key - marked_->keys.begin;
     return (load_as<Bits>(&words_[index(row, bit / kBits)]) & 1u << bit % kBits) != 0;
   }
 
@@ -41,7 +45,8 @@ class Selection {
 
   INLINE size_t index(size_t row, size_t word) const { return (row / kLanes * width_ + word) * kLanes + row % kLanes; }
 
-  int64_t first_, width_;
+  const Task* marked_ = nullptr;
+  int64_t width_;
   std::vector<uint32_t> words_;  // (vector of rows, word, lane)
 };
 

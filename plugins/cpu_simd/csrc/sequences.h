@@ -16,6 +16,7 @@ struct Range {
   int64_t size() const { return end - begin; }
   bool empty() const { return end <= begin; }
   bool contains(int64_t at) const { return begin <= at && at < end; }
+  bool operator==(Range other) const { return begin == other.begin && end == other.end; }
   Range operator&(Range other) const { return {std::max(begin, other.begin), std::min(end, other.end)}; }
   // With all that lies between the two.
   Range operator|(Range other) const { return {std::min(begin, other.begin), std::max(end, other.end)}; }
@@ -69,7 +70,10 @@ inline Range reached_keys(const Layer& layer, const Sequence& sequence, Range qu
 class Integers {
  public:
   Integers(const Layout& layout, const char* data, int64_t batch, int64_t row)
-      : data_(data), first_(batch * layout.stride[1] + row * layout.stride[2]), step_(layout.stride[3]), wide_(layout.dtype == Dtype::kInt64) {}
+      : data_(data),
+        first_(batch * layout.stride[1] + row * layout.stride[2]),
+        step_(layout.stride[3]),
+        wide_(layout.dtype == Dtype::kInt64) {}
 
   int64_t operator[](int64_t column) const {
     const int64_t at = first_ + column * step_;

@@ -111,32 +111,42 @@ INLINE Floats sum_each(const Floats* vectors) {
   return sums[0];
 }
 
-template <int kStage>
-INLINE void unzip_and_store(const Floats (&rows)[kLanes], float* to, int64_t stride) {
-  if constexpr (kStage == kLanes) {
+template <int kStage = 1>
+INLINE void transpose(Floats (&square)[kLanes]) {
+  Floats next[kLanes];
+  UNROLL(16)
+  for (int at = 0; at < kLanes / 2; ++at) {
+    next[at] = unzip<kStage, 0>(square[2 * at], square[2 * at + 1], EachLane{});
+    next[at + kLanes / 2] = unzip<kStage, 1>(square[2 * at], square[2 * at + 1], EachLane{});
+  }
+  UNROLL(16)
+  for (int at = 0; at < kLanes; ++at) square[at] = next[at];
+  if constexpr (2 * kStage < kLanes) transpose<2 * kStage>(square);
+}
+
+// Lays kLanes rows of whole vectors into the lanes of `to`, times a factor.
+INLINE void rows_to_lanes(const float* const (&rows)[kLanes], int64_t columns, float factor, float* to,
+                          int64_t stride) {
+  for (int64_t column = 0; column < columns; column += kLanes) {
+    Floats square[kLanes];
     UNROLL(16)
-    for (int at = 0; at < kLanes; ++at) store(to + at * stride, rows[at]);
-  } else {
-    Floats next[kLanes];
+    for (int at = 0; at < kLanes; ++at) square[at] = load(rows[at] + column) * factor;
+    transpose(square);
     UNROLL(16)
-    for (int at = 0; at < kLanes / 2; ++at) {
-      next[at] = unzip<kStage, 0>(rows[2 * at], rows[2 * at + 1], EachLane{});
-      next[at + kLanes / 2] = unzip<kStage, 1>(rows[2 * at], rows[2 * at + 1], EachLane{});
-    }
-    unzip_and_store<2 * kStage>(next, to, stride);
+    for (int at = 0; at < kLanes; ++at) store(to + (column + at) * stride, square[at]);
   }
 }
 
-// Of a matrix whose sides are multiples of kLanes, times a factor.
-INLINE void transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns, float* to,
-                      int64_t to_stride, float factor = 1) {
-  for (int64_t row = 0; row < rows; row += kLanes) {
-    for (int64_t column = 0; column < columns; column += kLanes) {
-      Floats square[kLanes];
-      UNROLL(16)
-      for (int at = 0; at < kLanes; ++at) square[at] = load(from + (row + at) * from_stride + column) * factor;
-      unzip_and_store<1>(square, to + column * to_stride + row, to_stride);
-    }
+// The reverse, with a factor for each row.
+INLINE void lanes_to_rows(const float* from, int64_t stride, int64_t columns, Floats factors,
+                          float* const (&rows)[kLanes]) {
+  for (int64_t column = 0; column < columns; column += kLanes) {
+    Floats square[kLanes];
+    UNROLL(16)
+    for (int at = 0; at < kLanes; ++at) square[at] = load(from + (column + at) * stride) * factors;
+    transpose(square);
+    UNROLL(16)
+    for (int at = 0; at < kLanes; ++at) store(rows[at] + column, square[at]);
   }
 }
 

@@ -9,12 +9,11 @@ from attn_registry import reference
 
 def attend(backend, q, k, v, window=None, key_indices=None, **step):
     form = "varlen" if "cu_seqlens_k" in step else "prefill"
-    lists = {name: step.pop(name) for name in ("spans", "tree") if name in step}
-    needs = [*lists, *["selected_keys"] * (key_indices is not None)]
+    needs = [] if key_indices is None else ["selected_keys"]
     spec = ar.Spec(form=form, num_heads=2, head_size=16, dtype="float32", window=window, needs=needs)
     layer = ar.Attention(spec, backend, "cpu")
     step = {name: torch.as_tensor(values) for name, values in step.items()}
-    return layer(q, k, v, layer.plan(**step, **lists, max_q_len=64, max_kv_len=8), key_indices=key_indices)
+    return layer(q, k, v, layer.plan(**step, max_q_len=64, max_kv_len=8), key_indices=key_indices)
 
 
 @pytest.mark.parametrize(
@@ -29,9 +28,6 @@ def attend(backend, q, k, v, window=None, key_indices=None, **step):
         ({"cu_seqlens_q": [-1, 1, 3]}, "cu_seqlens_q must start at 0, not at -1"),
         ({"cu_seqlens_q": [0, 2, 1]}, "cu_seqlens_q falls from 2 to 1"),
         ({"cu_seqlens_q": [0, 1, 4]}, r"cu_seqlens_q\[2\] is 4, but its tensor has only 3 tokens"),
-        ({"spans": [[], [(2, 6)]]}, r"spans\[1\] has \(2, 6\), which is past its request's 5 keys"),
-        ({"spans": [[], [(2, 4)]], "tree": [None, [-1, -1]]}, r"reaches the new tokens of tree\[1\]"),
-        ({"kv_lens": [8, 1], "tree": [None, [-1, -1]]}, r"tree\[1\] has 2 tokens, but kv_lens\[1\] is 1"),
         ({"page_table": [[0, 1], [2, 4]], "key_indices": torch.full((3, 1), 4)}, r"page_table\[1, 1\] is 4"),
     ],
 )
@@ -69,13 +65,37 @@ def test_a_wrong_page_is_reported_from_any_thread(backend):
         attend(backend, cache[0], cache, cache, page_table=table, kv_lens=[8000], cu_seqlens_q=[0, 4])
 
 
-@pytest.mark.parametrize("parents", [[-1], [-1] * 3])
-def test_a_tree_of_another_size_than_its_request_is_a_chain(backend, parents):
+def with_changed_lengths(backend, q, k, v, kv_len, **options):
+    """Plans 3 queries and 8 keys, and then writes other lengths into the graph plan's buffers."""
+    spec = ar.Spec(
+        form="prefill", num_heads=2, head_size=16, dtype="float32", page_size=4, needs=["cuda_graph", *options]
+    )
+    layer = ar.Attention(spec, backend, "cpu")
+    plan = layer.graph_plan(1, 8, 4)
+    plan.update(page_table=[[1, 0]], kv_lens=[8], cu_seqlens_q=[0, 3], **options)
+    plan.indices.kv_lens[0], plan.indices.cu_seqlens_q[1] = kv_len, len(q)
+    return layer(torch.cat([q, q])[:4], k, v, plan)[: len(q)]
+
+
+@pytest.mark.parametrize(
+    ("kv_len", "options", "message"),
+    [
+        (5, {"spans": [[(2, 6)]]}, r"spans\[0\] has \(2, 6\), which is past its request's 5 keys"),
+        (6, {"spans": [[(2, 4)]], "tree": [[-1, -1, 0]]}, r"reaches the new tokens of tree\[0\]"),
+        (2, {"tree": [[-1, -1, 0]]}, r"tree\[0\] has 3 tokens, but kv_lens\[0\] is 2"),
+    ],
+)
+def test_lengths_that_do_not_fit_the_spans_or_the_tree(backend, kv_len, options, message):
+    with pytest.raises(ar.AttentionError, match=message):
+        with_changed_lengths(backend, torch.ones(3, 2, 16), *torch.ones(2, 2, 4, 2, 16), kv_len, **options)
+
+
+@pytest.mark.parametrize("q_len", [2, 4])
+def test_a_tree_of_another_size_than_its_request_is_a_chain(backend, q_len):
     torch.manual_seed(0)
-    q, (k, v) = torch.randn(2, 2, 16), torch.randn(2, 2, 4, 2, 16)
-    step = {"page_table": [[1, 0]], "kv_lens": [6], "cu_seqlens_q": [0, 2]}
-    expected, _ = reference.paged_attention(q, k, v, **step)
-    torch.testing.assert_close(attend(backend, q, k, v, **step, tree=[parents]), expected.float())
+    q, (k, v) = torch.randn(q_len, 2, 16), torch.randn(2, 2, 4, 2, 16)
+    expected, _ = reference.paged_attention(q, k, v, [[1, 0]], [8], [0, q_len])
+    torch.testing.assert_close(with_changed_lengths(backend, q, k, v, 8, tree=[[-1] * 3]), expected.float())
 
 
 @pytest.mark.parametrize("q_len", [1, 16])

@@ -10,9 +10,13 @@ import attn_registry as ar
 from attn_registry import reference
 
 
-def assert_matches(found, expected):
-    for own, exact in zip(found, expected, strict=True):
-        torch.testing.assert_close(own.double(), exact, atol=3e-5, rtol=3e-5)
+def assert_matches(attend, exact, backend, *inputs, **options):
+    """Returns the output. Without the LSE it is written another way, so both are tried."""
+    out, lse = exact(*inputs, **options)
+    found = *attend(*inputs, **options, return_lse=True, backend=backend), attend(*inputs, **options, backend=backend)
+    for own, expected in zip(found, (out, lse, out), strict=True):
+        torch.testing.assert_close(own.double(), expected, atol=3e-5, rtol=3e-5)
+    return found[0]
 
 
 def draw_rules(draw, heads):
@@ -75,8 +79,7 @@ def test_paged_patterns(backend, pattern, seed):
         options["key_indices"] = draw_selection(draw, [kv_lens[0]] * q_lens[0] + [kv_lens[1]] * q_lens[1])
 
     inputs = q, k, v, table, kv_lens, [0, *itertools.accumulate(q_lens)]
-    found = ar.paged_attention(*inputs, **options, return_lse=True, backend=backend)
-    assert_matches(found, reference.paged_attention(*inputs, **options))
+    assert_matches(ar.paged_attention, reference.paged_attention, backend, *inputs, **options)
 
 
 def test_dense_patterns(backend, seed):
@@ -93,8 +96,7 @@ def test_dense_patterns(backend, seed):
         options["spans"] = [draw_spans(draw, kv_len) for _ in q]
     if seed % 4:
         options["key_indices"] = draw_selection(draw, [kv_len] * 2 * q_len).view(2, q_len, -1)
-    found = ar.attention(q, k, v, **options, return_lse=True, backend=backend)
-    assert_matches(found, reference.attention(q, k, v, **options))
+    assert_matches(ar.attention, reference.attention, backend, q, k, v, **options)
 
 
 @pytest.mark.parametrize("heads", [2, 30])
@@ -104,12 +106,12 @@ def test_a_latent_query_is_split_by_keys_among_threads(backend, heads, selected)
     q, k = torch.randn(1, heads, 80), torch.randn(90, 16, 1, 80)
     # Whole parts of the split are padding.
     options = {"key_indices": torch.cat([torch.full((600,), -1), torch.randperm(1440)[:900]])[None]} if selected else {}
+    options["scale"] = 0.1
     inputs, results = (q, k, k[..., :64], torch.randperm(90)[None], [1440]), []
     for threads in (1, 4):
         torch.set_num_threads(threads)
-        results.append(ar.paged_attention(*inputs, scale=0.1, **options, return_lse=True, backend=backend))
-        assert_matches(results[-1], reference.paged_attention(*inputs, scale=0.1, **options))
-    assert not torch.equal(results[0][0], results[1][0])
+        results.append(assert_matches(ar.paged_attention, reference.paged_attention, backend, *inputs, **options))
+    assert not torch.equal(*results)
 
 
 @pytest.mark.parametrize("q_len", [1, 40])
