@@ -28,6 +28,7 @@ def machine(features):
         (AVX2, {"head_size": 640}, "torch_sdpa"),
         (AVX2, {"head_size": 512, "dtype": "float32"}, "torch_sdpa"),
         (AVX2, {"head_size": 512, "dtype": "float32", "causal": True}, "cpu_avx2"),
+        (AVX2, {"head_size": 512, "dtype": "float32", "needs": ["selected_keys"]}, "cpu_avx2"),
         (AVX512, {}, "cpu_avx512"),
         (AVX512, {"head_size": 8}, "cpu_avx2"),
         (f"{AVX512} bfloat16", {}, "torch_sdpa"),

@@ -65,7 +65,7 @@ def _why_not_first(instructions: _InstructionSet, setup: Setup) -> str | None:
     if (
         spec.dtype == "float32"
         and spec.head_size > 128
-        and spec.features.isdisjoint({"causal", "window", "chunk", "softcap", "alibi"})
+        and spec.features.isdisjoint({"causal", "window", "chunk", "softcap", "alibi", "latent", "selected_keys"})
     ):
         return "plain attention on heads this large is two matrix products, which torch does as fast"
     return None
