@@ -10,7 +10,7 @@
 namespace attn {
 namespace {
 
-// Loops that only copy rows prefetch this many ahead, unless q and k are small enough to be in the cache already.
+// Copying keys prefetches this many ahead. Nothing that copies does so if q and k are in the cache already.
 constexpr int64_t kRowsAhead = 8, kCachedElements = 64 << 10;
 
 // Rows an odd number of cache lines apart spread over all cache sets.
@@ -32,30 +32,10 @@ class Prefill {
 
   void run(const Task& task) {
     start(task);
-    Block blocks[2], *block = &blocks[0], *next = &blocks[1];
-    block->locate(problem_, task, task.keys.begin);
-    next->locate(problem_, task, block->next);
-    // With a single block, each panel is finished before the next starts, and all use the same few cache lines.
-    const int64_t count = ceil_div(task.rows.size(), kPanelRows);
-    if (block->keys.empty() || next->keys.empty()) {
-      reserve_panels(1);
-      ahead_ = {&problem_, next, 0};
-      for (int64_t at = 0; at < count; ++at) {
-        start(task, panels_[0], at);
-        if (!block->keys.empty()) attend(task, panels_[0], *block);
-        finish(task, panels_[0]);
-      }
-      return;
-    }
-    reserve_panels(count);
-    for (int64_t at = 0; at < count; ++at) start(task, panels_[at], at);
-    const int64_t tiles = count * ((kPrefillKeys + layer_.head_size_v) / 6);
-    for (; !block->keys.empty(); std::swap(block, next), next->locate(problem_, task, block->next)) {
-      ahead_ = {&problem_, next, ceil_div(kPrefillKeys, tiles)};
-      copied_ = false;
-      for (Panel& panel : panels_) attend(task, panel, *block);
-    }
-    for (const Panel& panel : panels_) finish(task, panel);
+    Block first, second;
+    first.locate(problem_, task, task.keys.begin);
+    second.locate(problem_, task, first.next);
+    second.keys.empty() ? run_by_panels(task, first, second) : run_by_blocks(task, &first, &second);
   }
 
  private:
@@ -76,12 +56,39 @@ class Prefill {
     int64_t vectors() const { return ceil_div(rows.size(), kLanes); }
   };
 
+  // Each block is copied once, and goes through all panels.
+  void run_by_blocks(const Task& task, Block* block, Block* next) {
+    const int64_t count = ceil_div(task.rows.size(), kPanelRows);
+    const int64_t tiles = count * ((kPrefillKeys + layer_.head_size_v) / 6);
+    reserve_panels(count);
+    for (int64_t at = 0; at < count; ++at) start(task, panels_[at], at);
+    while (!block->keys.empty()) {
+      ahead_ = {&problem_, next, ceil_div(kPrefillKeys, tiles)};
+      copied_ = false;
+      for (Panel& panel : panels_) attend(task, panel, *block);
+      std::swap(block, next);
+      next->locate(problem_, task, block->next);
+    }
+    for (const Panel& panel : panels_) finish(task, panel);
+  }
+
+  // With a single block, each panel is finished before the next starts, and all use the same few cache lines.
+  void run_by_panels(const Task& task, const Block& block, const Block& none) {
+    reserve_panels(1);
+    ahead_ = {&problem_, &none, 0};
+    copied_ = false;
+    for (int64_t at = 0; at * kPanelRows < task.rows.size(); ++at) {
+      start(task, panels_[0], at);
+      if (!block.keys.empty()) attend(task, panels_[0], block);
+      finish(task, panels_[0]);
+    }
+  }
+
   void start(const Task& task) {
     const int64_t keys = round_up(std::min(task.keys.size(), kPrefillKeys), kLanes);
     unfold(layer_, task, rows_);
     selecting_ = problem_.selects_keys() && !task.gathers;
     if (selecting_) selection_.mark(problem_, task, rows_);
-    copied_ = false;
     k_.reserve(keys * k_stride_);
     if (!layer_.latent) v_.reserve(keys * v_stride_);
     scores_.reserve(keys * kPanelRows);
@@ -304,24 +311,26 @@ class Prefill {
 
   void finish(const Task& task, const Panel& panel) {
     if (!panel.started) std::fill_n(panel.values, size_v_ * kPanelRows, 0.0f);
-    for (int v = 0; v < panel.vectors(); ++v) {
-      const Range rows = panel.rows & Range{panel.rows.begin + v * kLanes, panel.rows.begin + (v + 1) * kLanes};
-      for (size_t row = rows.begin + kPanelRows; cold_ && row < std::min<size_t>(rows.end + kPanelRows, rows_.size());
-           ++row) {
-        prefetch_output(problem_, task.sequence, rows_[row]);
+    for (int v = 0; v < panel.vectors(); ++v) finish(task, panel, v);
+  }
+
+  void finish(const Task& task, const Panel& panel, int v) {
+    const int64_t first = panel.rows.begin + v * kLanes, count = std::min<int64_t>(kLanes, panel.rows.end - first);
+    const float factor = value_factor(problem_, rows_[first]);
+    const bool in_place = only_divides_ && !task.split && factor != 0 && !any(panel.sum[v] == 0);
+    float* rows[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (const size_t later = first + lane + kPanelRows; cold_ && later < rows_.size()) {
+        prefetch_output(problem_, task.sequence, rows_[later]);
       }
-      const float factor = value_factor(problem_, rows_[0]);
-      const bool in_place = only_divides_ && !task.split && factor != 0 && !any(panel.sum[v] == 0);
-      float* to[kLanes];
-      for (int lane = 0; lane < kLanes; ++lane) {
-        to[lane] = in_place && lane < rows.size()
-                       ? reinterpret_cast<float*>(output_row(problem_, task.sequence, rows_[rows.begin + lane]))
-                       : staging_ + lane * size_v_;
+      rows[lane] = staging_ + lane * size_v_;
+      if (in_place && lane < count) {
+        rows[lane] = reinterpret_cast<float*>(output_row(problem_, task.sequence, rows_[first + lane]));
       }
-      lanes_to_rows(panel.values + v * kLanes, kPanelRows, size_v_, in_place ? factor / panel.sum[v] : splat(1), to);
-      for (int lane = 0; !in_place && lane < rows.size(); ++lane) {
-        finish_row(problem_, task, rows_, rows.begin + lane, {to[lane], panel.maximum[v][lane], panel.sum[v][lane]});
-      }
+    }
+    lanes_to_rows(panel.values + v * kLanes, kPanelRows, size_v_, in_place ? factor / panel.sum[v] : splat(1), rows);
+    for (int lane = 0; !in_place && lane < count; ++lane) {
+      finish_row(problem_, task, rows_, first + lane, {rows[lane], panel.maximum[v][lane], panel.sum[v][lane]});
     }
   }
 
