@@ -11,13 +11,18 @@ constexpr int kPanelVectors = kRegisters / 8, kPanelRows = kPanelVectors * kLane
 
 constexpr int64_t kPrefillKeys = 96;
 
-// Fetches the next block while this one is computed, a few keys between two tiles.
+// Fetches the next block, and the next panel's mask, while this one is computed: a few rows between two tiles.
 struct Prefetcher {
   const Problem* problem;
   const KeyBlock<kPrefillKeys>* block;
   int64_t step, done = 0;
+  const char* mask_rows[kPanelRows] = {};
+  int64_t mask_rows_left = 0;
+  Range mask_bytes{};
 
   INLINE void advance() {
+    for (int row = 0; row < kPanelRows / 8 && mask_rows_left; ++row)
+      prefetch_bytes(mask_rows[--mask_rows_left], mask_bytes);
     for (const int64_t end = std::min(done + step, block->keys.size()); done < end; ++done) {
       prefetch_row(problem->k, block->k[done]);
       if (!problem->layer.latent) prefetch_row(problem->v, block->v[done]);

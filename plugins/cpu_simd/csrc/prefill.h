@@ -217,8 +217,10 @@ class Prefill {
     }
     // A full mask is as large as all the scores, so it comes from main memory.
     const int64_t bytes = item_size(problem_.mask.dtype);
-    for (size_t row = panel.rows.end; row < std::min<size_t>(panel.rows.end + kPanelRows, rows_.size()); ++row) {
-      prefetch_bytes(mask_row(problem_, sequence, rows_[row]), {keys.begin * bytes, keys.end * bytes});
+    ahead_.mask_bytes = {keys.begin * bytes, keys.end * bytes};
+    ahead_.mask_rows_left = std::min<int64_t>(kPanelRows, rows_.size() - panel.rows.end);
+    for (int64_t row = 0; row < ahead_.mask_rows_left; ++row) {
+      ahead_.mask_rows[row] = mask_row(problem_, sequence, rows_[panel.rows.end + row]);
     }
     bool shown = false;
     for (int64_t v = 0; v < panel.vectors(); ++v) {
