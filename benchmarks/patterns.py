@@ -1,6 +1,7 @@
 """Latent caches, selected keys, trees and spans, each beside a yardstick. Results are checked before they are timed."""
 
 import argparse
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -103,13 +104,13 @@ CASES: list[tuple[str, str, Callable[[torch.dtype], Case]]] = [
 ]
 
 
-def measure(case: Case, backends: list[str], rounds: int, device: str) -> list[str]:
+def measure(case: Case, backends: list[str], rounds: int, device: str, clock: Callable[[], float]) -> list[str]:
     """For each backend its time, and that over the yardstick's."""
     rivals: list[Callable[[], object]] = []
     for backend in backends:
         case.step.check((own := case.step.on(backend))())
         rivals += [own, case.yardstick.on(backend) if isinstance(case.yardstick, Step) else case.yardstick]
-    times = medians(rivals, rounds, device)
+    times = medians(rivals, rounds, device, clock)
     pairs = zip(times[::2], times[1::2], strict=True)
     return [cell for own, yardstick in pairs for cell in (f"{own * 1e3:,.1f} ms", f"{own / yardstick:.2f}")]
 
@@ -120,7 +121,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--device", default=default_device())
     parser.add_argument("--only", default="", help="a word that a case's name must have")
+    parser.add_argument("--cpu-time", action="store_true", help="one thread and its CPU time, for a busy machine")
     arguments = parser.parse_args()
+    if arguments.cpu_time:
+        torch.set_num_threads(1)
+    clock = time.thread_time if arguments.cpu_time else time.perf_counter
     available = ar.available_backends(arguments.device)
     backends = [name for name in ("cpu_simd", "triton", "torch_sdpa") if name in available]
 
@@ -133,7 +138,7 @@ def main() -> None:
                 torch.manual_seed(0)
                 with torch.device(arguments.device):
                     case = make(dtype)
-                cells = measure(case, backends, arguments.rounds, arguments.device)
+                cells = measure(case, backends, arguments.rounds, arguments.device, clock)
                 print(f"| {work} | {yardstick} | {' | '.join(cells)} |", flush=True)
 
 

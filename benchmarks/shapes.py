@@ -122,7 +122,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--backend", default="cpu_simd", help="or one of its variants")
+    parser.add_argument("--cpu-time", action="store_true", help="one thread and its CPU time, for a busy machine")
     arguments = parser.parse_args()
+    if arguments.cpu_time:
+        torch.set_num_threads(1)
+    clock = time.thread_time if arguments.cpu_time else time.perf_counter
 
     print(f"{machine('cpu')}; medians of {arguments.rounds} alternating rounds\n")
     print(f"| Batch x queries x keys, heads | {' | '.join(DTYPES)} |\n" + "|---" * 4 + "|")
@@ -135,7 +139,8 @@ def main() -> None:
             start = time.perf_counter()
             rivals[0]()
             times = 1 + int(2e-3 / (time.perf_counter() - start))
-            baseline, ours = medians([partial(repeat, each, times) for each in rivals], arguments.rounds, "cpu")
+            repeated = [partial(repeat, each, times) for each in rivals]
+            baseline, ours = medians(repeated, arguments.rounds, "cpu", clock)
             chosen = ar.Attention(spec_of(shape, dtype), device="cpu").selection.backend == "cpu_simd"
             cells.append(f"{baseline / ours:.2f}x" + ("" if chosen else ", not chosen"))
         print(f"| {shape} | {' | '.join(cells)} |", flush=True)
