@@ -62,6 +62,7 @@ bench: $(VENV)/.dev $(CPU_SIMD)/.built
 	$(BIN)/python benchmarks/gpu.py
 	$(WITH_CPU_SIMD) $(BIN)/python benchmarks/forms.py
 	$(WITH_CPU_SIMD) $(BIN)/python benchmarks/shapes.py
+	$(WITH_CPU_SIMD) $(BIN)/python benchmarks/patterns.py
 	$(WITH_CPU_SIMD) $(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/parallel.py
