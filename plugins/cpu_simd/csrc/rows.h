@@ -2,7 +2,7 @@
 #pragma once
 
 #include "dtypes.h"
-#include "memory.h"
+#include "keys.h"
 
 namespace attn {
 namespace {
@@ -36,9 +36,14 @@ INLINE int64_t output_index(const Problem& problem, const Sequence& sequence, Ro
 }
 
 // With this, a query's product with a stored key is the score, or under a soft cap twice the argument of tanh.
-INLINE float query_factor(const Problem& problem) {
+INLINE float query_factor(const Problem& problem, int64_t kv_head) {
   const Layer& layer = problem.layer;
-  return static_cast<float>(layer.scale * problem.k_scale * (layer.softcap ? 2 / layer.softcap : 1));
+  const double k_scale = problem.at.k_scales ? problem.at.k_scales[kv_head] : problem.k_scale;
+  return static_cast<float>(layer.scale * k_scale * (layer.softcap ? 2 / layer.softcap : 1));
+}
+
+INLINE float value_factor(const Problem& problem, Row row) {
+  return problem.at.v_scales ? problem.at.v_scales[row.head / problem.layer.group] : problem.v_scale;
 }
 
 INLINE const char* mask_row(const Problem& problem, const Sequence& sequence, Row row) {
@@ -46,8 +51,19 @@ INLINE const char* mask_row(const Problem& problem, const Sequence& sequence, Ro
 }
 
 // As floats to add, with -inf up to the next whole vector.
-INLINE void read_mask(const Problem& problem, const char* row, Range keys, float* to) {
-  read(problem.mask, row + keys.begin * problem.mask.stride[3] * item_size(problem.mask.dtype), keys.size(), to);
+template <int kCapacity>
+INLINE void read_mask(const Problem& problem, const char* row, const KeyBlock<kCapacity>& block, Range keys,
+                      float* to) {
+  const int64_t bytes = item_size(problem.mask.dtype), step = problem.mask.stride[3] * bytes;
+  if (block.irregular) {
+    // Only the dense form has masks, and it has no trees, so these positions are indices.
+    const int32_t* positions = block.position + (keys.begin - block.keys.begin);
+    alignas(double) char entries[kCapacity * sizeof(double)];
+    for (int64_t at = 0; at < keys.size(); ++at) std::memcpy(entries + at * bytes, row + positions[at] * step, bytes);
+    kReaders[static_cast<int>(problem.mask.dtype)](entries, 1, keys.size(), to);
+  } else {
+    read(problem.mask, row + keys.begin * step, keys.size(), to);
+  }
   if (const int64_t used = keys.size() % kLanes) {
     float* last = to + keys.size() - used;
     store(last, lane_numbers(EachLane{}) < splat_int(used) ? load(last) : splat(-kInfinity));
@@ -58,13 +74,16 @@ INLINE void read_mask(const Problem& problem, const char* row, Range keys, float
 INLINE bool hides_all(const float* bias, int64_t count) {
   Ints shown{};
   for (int64_t at = 0; at < count; at += kLanes) shown |= load(bias + at) != -kInfinity;
-  return max_of_lanes(__builtin_convertvector(-shown, Floats))[0] == 0;
+  return !any(shown);
 }
 
-// For each lane of a vector of scores: where its query sits, the keys that it sees, and its head's ALiBi slope.
+// For each lane of a vector of scores: where its query sits, the positions that it sees, its place in a tree's order,
+// and its head's ALiBi slope.
 struct Queries {
-  Ints position, begin, end;
+  Ints position, begin, end, order;
   Floats slope;
+
+  INLINE Ints descend_from(Ints start, Ints stop) const { return (start <= order) & (order < stop); }
 };
 
 // The steps from a product of q and k to the softmax's input.
@@ -98,29 +117,30 @@ struct Partial {
   float maximum, sum;
 };
 
+INLINE char* output_row(const Problem& problem, const Sequence& sequence, Row row) {
+  return problem.at.out + output_index(problem, sequence, row) * problem.layer.head_size_v * item_size(problem.q.dtype);
+}
+
 INLINE void prefetch_output(const Problem& problem, const Sequence& sequence, Row row) {
-  const int64_t bytes = problem.layer.head_size_v * item_size(problem.q.dtype);
-  prefetch_bytes(problem.at.out + output_index(problem, sequence, row) * bytes, {0, bytes});
+  prefetch_bytes(output_row(problem, sequence, row), {0, problem.layer.head_size_v * item_size(problem.q.dtype)});
 }
 
 void write_result(const Problem& problem, const Sequence& sequence, Row row, Partial result) {
   const Layer& layer = problem.layer;
-  float factor = static_cast<float>(problem.v_scale);
+  float factor = value_factor(problem, row);
   if (problem.at.sinks) {
     const float sink = problem.at.sinks[row.head], maximum = std::max(result.maximum, sink);
     const float shrink = std::exp(result.maximum - maximum);
     result = {result.values, maximum, result.sum * shrink + std::exp(sink - maximum)};
     factor *= shrink;
   }
-  const int64_t index = output_index(problem, sequence, row);
-  const int64_t bytes = layer.head_size_v * item_size(problem.q.dtype);
-  char* out = problem.at.out + index * bytes;
+  char* out = output_row(problem, sequence, row);
   if (result.sum == 0 || factor == 0) {
-    std::memset(out, 0, bytes);
+    std::memset(out, 0, layer.head_size_v * item_size(problem.q.dtype));
   } else {
     kWriters[static_cast<int>(problem.q.dtype)](result.values, factor / result.sum, layer.head_size_v, out);
   }
-  if (problem.at.lse) problem.at.lse[index] = result.maximum + std::log(result.sum);
+  if (problem.at.lse) problem.at.lse[output_index(problem, sequence, row)] = result.maximum + std::log(result.sum);
 }
 
 // `at` counts rows as `unfold` does.
