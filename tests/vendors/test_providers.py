@@ -3,7 +3,7 @@
 import pytest
 
 import attn_registry as ar
-from imaginary import backend, registry
+from imaginary import backend, registry, small
 from runs import CARD, SPEC, run, text
 
 NOT_COMPILED = {"flash-attn": None, "flash_attn_3": None, "flash-attn-4": None, "flashinfer-python": None}
@@ -61,3 +61,12 @@ def test_a_variant_provides_only_one_beside_it():
     variants = [ar.Variant(name="own"), ar.Variant(name="borrowed", provides="another")]
     with pytest.raises(ar.PluginError, match="'borrowed' provides 'another', which is no variant beside it"):
         registry(backend("made", variants=variants))
+
+
+def test_the_kit_never_checks_a_provider_in_place_of_a_build_that_fails():
+    variants = [ar.Variant(name="own", build="no_such_module:Kernel"), ar.Variant(name="lent", provides="own")]
+    made = registry(backend("made", variants=variants))
+    assert ar.Attention(small(), "own", "cpu", registry=made).selection.variant == "lent"
+    own = next(each for each in made._catalog().candidates if each.name == "own")
+    with pytest.raises(ar.NoBackendError, match="no_such_module"):
+        ar.Attention(small(), "own", "cpu", registry=registry(own.without_providers))

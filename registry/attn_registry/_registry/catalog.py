@@ -1,7 +1,7 @@
 """The registered backends at one moment: their names, their candidates, and what is cached about them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,6 +39,12 @@ class Candidate:
     def parts(self) -> tuple[Variant, ...]:
         """The declarations whose requirements it must meet."""
         return (self.backend, self.variant) if self.variant else (self.backend,)
+
+    @property
+    def without_providers(self) -> Backend:
+        """For checking or timing this candidate: under its name, no other can run in its place."""
+        kept = [each for each in self.backend.variants if each.provides != self.name]
+        return self.backend if len(kept) == len(self.backend.variants) else replace(self.backend, variants=kept)
 
     def declared(self, field: str) -> Any:
         """The variant's value for a field, or else the backend's."""
