@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+ENGINES_INSTALL := .venv-engines/bin/python -m pip install --quiet --no-compile
 
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
@@ -11,7 +12,7 @@ CPU_SIMD_FILES := $(wildcard $(addprefix plugins/cpu_simd/,*.toml setup.py csrc/
 CPP_FILES := $(wildcard plugins/cpu_simd/csrc/* plugins/cpu_simd/tests/*.cpp)
 WITH_CPU_SIMD := PYTHONPATH=$(abspath $(CPU_SIMD))
 
-.PHONY: run cpu-simd check test test-cpu-simd test-models test-upstream upstream lint bench gpu-report docs test-cuda-build
+.PHONY: run cpu-simd check test test-cpu-simd test-engines test-models test-upstream upstream lint bench gpu-report docs test-cuda-build
 
 run: cpu-simd
 	$(WITH_CPU_SIMD) $(BIN)/attn-registry list
@@ -35,6 +36,10 @@ test: lint upstream
 # The deep kit on each instruction set, and more builds: Clang, ThreadSanitizer, and Arm under qemu.
 test-cpu-simd: $(VENV)/.dev $(CPU_SIMD)/.built
 	$(WITH_CPU_SIMD) $(BIN)/python -m pytest plugins/cpu_simd/tests -rs --deep $(ARGS)
+
+# The real vLLM and SGLang, on the CPU. They have an environment of their own (7 GB).
+test-engines: .venv-engines/.plugins
+	.venv-engines/bin/python -m pytest tests/engines $(ARGS)
 
 # A tiny model of every Transformers type, against eager attention. `make test` runs a fixed sample.
 test-models: $(VENV)/.dev
@@ -96,4 +101,16 @@ $(CPU_SIMD)/.built: $(CPU_SIMD_FILES) | $(VENV)/.base
 .venv-cuda/.dev: pyproject.toml
 	$(PYTHON) -m venv .venv-cuda
 	.venv-cuda/bin/python -m pip install --quiet --no-compile torch==2.14.1 pytest hypothesis --editable .
+	touch $@
+
+.venv-engines: .venv-engines/.plugins
+
+.venv-engines/.engines: tests/engines/requirements.txt
+	$(PYTHON) -m venv .venv-engines
+	$(ENGINES_INSTALL) --requirement $< --editable .
+	$(ENGINES_INSTALL) --no-deps vllm==0.35.0 sglang==1.0.1
+	touch $@
+
+.venv-engines/.plugins: .venv-engines/.engines plugins/vllm/pyproject.toml plugins/sglang/pyproject.toml
+	$(ENGINES_INSTALL) --no-deps --editable plugins/vllm --editable plugins/sglang
 	touch $@
