@@ -12,7 +12,7 @@ CPU_SIMD_FILES := $(wildcard $(addprefix plugins/cpu_simd/,*.toml setup.py csrc/
 CPP_FILES := $(wildcard plugins/cpu_simd/csrc/* plugins/cpu_simd/tests/*.cpp)
 WITH_CPU_SIMD := PYTHONPATH=$(abspath $(CPU_SIMD))
 
-.PHONY: run cpu-simd check test test-cpu-simd test-engines test-models test-upstream upstream lint bench gpu-report docs test-cuda-build
+.PHONY: .venv-engines run cpu-simd check test test-cpu-simd test-engines test-models test-upstream upstream lint bench gpu-report docs test-cuda-build
 
 run: cpu-simd
 	$(WITH_CPU_SIMD) $(BIN)/attn-registry list
@@ -38,7 +38,7 @@ test-cpu-simd: $(VENV)/.dev $(CPU_SIMD)/.built
 	$(WITH_CPU_SIMD) $(BIN)/python -m pytest plugins/cpu_simd/tests -rs --deep $(ARGS)
 
 # The real vLLM and SGLang, on the CPU. They have an environment of their own (7 GB).
-test-engines: .venv-engines/.plugins
+test-engines: .venv-engines
 	.venv-engines/bin/python -m pytest tests/engines $(ARGS)
 
 # A tiny model of every Transformers type, against eager attention. `make test` runs a fixed sample.
@@ -103,7 +103,7 @@ $(CPU_SIMD)/.built: $(CPU_SIMD_FILES) | $(VENV)/.base
 	.venv-cuda/bin/python -m pip install --quiet --no-compile torch==2.14.1 pytest hypothesis --editable .
 	touch $@
 
-.venv-engines: .venv-engines/.plugins
+.venv-engines: .venv-engines/.plugins .venv-engines/backends/.built
 
 .venv-engines/.engines: tests/engines/requirements.txt
 	$(PYTHON) -m venv .venv-engines
@@ -113,4 +113,10 @@ $(CPU_SIMD)/.built: $(CPU_SIMD_FILES) | $(VENV)/.base
 
 .venv-engines/.plugins: .venv-engines/.engines plugins/vllm/pyproject.toml plugins/sglang/pyproject.toml
 	$(ENGINES_INSTALL) --no-deps --editable plugins/vllm --editable plugins/sglang
+	touch $@
+
+# Outside backends, which the tests put on the path of the engines alone.
+.venv-engines/backends/.built: $(CPU_SIMD_FILES) plugins/tutorial/attn_tutorial.py | .venv-engines/.engines
+	rm -rf $(@D)
+	$(ENGINES_INSTALL) --no-deps --target $(@D) plugins/cpu_simd/ plugins/tutorial/
 	touch $@
