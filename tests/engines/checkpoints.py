@@ -5,6 +5,7 @@ import tokenizers
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 VOCABULARY = 256
 # The weights are large, so that a wrong mask or a lost option moves the result far more than rounding does.
@@ -18,25 +19,26 @@ IMAGE_TOKENS = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", 
 
 CONFIGS = {
     "llama": DECODER,
-    "gemma2": DECODER | {"sliding_window": 20, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 24}
+    "gemma2": DECODER
+    | {"sliding_window": 20, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 24}
     | {"hidden_act": "gelu_pytorch_tanh"},
     "gpt_oss": DECODER | {"sliding_window": 20, "num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 64},
     "llama4_text": DECODER
-    | {"attention_chunk_size": 32, "no_rope_layers": [1, 0], "intermediate_size_mlp": 64, "num_local_experts": 2}
-    | {"interleave_moe_layer_step": 4, "attn_temperature_tuning": False},
+    | {"attention_chunk_size": 32, "num_hidden_layers": 4, "intermediate_size_mlp": 64, "num_local_experts": 2}
+    | {"interleave_moe_layer_step": 8, "attn_temperature_tuning": False, "use_qk_norm": False},
     "deepseek_v3": SMALL
     | LATENT
     | {"intermediate_size": 64, "num_key_value_heads": 4, "first_k_dense_replace": 2, "max_position_embeddings": 256}
-    | {"rope_parameters": YARN},
+    | {"rope_parameters": YARN, "moe_layer_freq": 1},
     "gemma3": {
         "text_config": DECODER | {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]},
         "vision_config": {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
         | {"image_size": 32, "patch_size": 8, "vision_use_head": False},
         "mm_tokens_per_image": 16,
-        **{"boi_token_index": 3, "eoi_token_index": 4, "image_token_index": 5},
+        "boi_token_index": 3, "eoi_token_index": 4, "image_token_index": 5,
     },
     "bloom": SMALL,
-    "bert": SMALL | {"intermediate_size": 64, "max_position_embeddings": 256},
+    "bert": SMALL | {"position_embedding_type": "absolute", "intermediate_size": 64, "max_position_embeddings": 256},
 }
 
 
@@ -52,6 +54,11 @@ def save(kind, folder, **changes):
         elif name.endswith("mm_input_projection_weight"):
             parameter.data.normal_()
     model.save_pretrained(folder)
+    if kind == "gemma3":  # The names in the published checkpoints, which SGLang expects.
+        weights = load_file(path := f"{folder}/model.safetensors")
+        save_file(
+            {name.replace("_tower.", "_tower.vision_model."): each.clone() for name, each in weights.items()}, path
+        )
     if kind == "bert":  # Neither engine runs an encoder without a tokenizer.
         words = ["[PAD]", "[CLS]", "[SEP]", *(f"t{at}" for at in range(3, VOCABULARY - 2)), "[UNK]", "[MASK]"]
         transformers.BertTokenizer({word: at for at, word in enumerate(words)}).save_pretrained(folder)
@@ -77,9 +84,9 @@ def image_prompt(folder):
     return text, image, inputs.input_ids[0].tolist(), inputs.pixel_values
 
 
-def round_cache_to_fp8(model, k_scale, v_scale):
+def round_cache_to_fp8(model, k_scale, v_scale, dtype=torch.float8_e4m3fn):
     def rounded(module, q, k, v, *arguments, **options):
-        k, v = ((each / scale).to(torch.float8_e4m3fn).float() * scale for each, scale in ((k, k_scale), (v, v_scale)))
+        k, v = ((each / scale).to(dtype).float() * scale for each, scale in ((k, k_scale), (v, v_scale)))
         return transformers.AttentionInterface()["sdpa"](module, q, k, v, *arguments, **options)
 
     transformers.AttentionInterface.register("rounded", rounded)
@@ -102,3 +109,11 @@ def assert_greedy(model, prompt, tokens, logprobs=None, tolerance=1e-3, pixels=N
     assert list(tokens) == best.indices.tolist(), (tokens, best.indices)
     if logprobs is not None:
         torch.testing.assert_close(torch.tensor(logprobs), best.values, rtol=0, atol=tolerance)
+
+
+def register_with_vllm(model):
+    """Once the class is loaded, vLLM does not start a process to inspect it."""
+    from vllm import ModelRegistry
+
+    name = type(model).__name__
+    ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())

@@ -4,13 +4,13 @@ import contextlib
 import gc
 import logging
 
-import checkpoints
 import pytest
 import torch
 import vllm
 from vllm.v1.worker.gpu.cudagraph_utils import prepare_inputs_to_capture
 
 import attn_registry as ar
+import checkpoints
 
 SETTINGS = {
     "attention_backend": "CUSTOM",
@@ -36,9 +36,7 @@ def start(tmp_path):
             # An engine that is collected later would take down this one's process groups.
             gc.collect()
             model = checkpoints.save(kind, tmp_path, **dict(config))
-            # Once the class is loaded, vLLM does not start a process to inspect it.
-            name = type(model).__name__
-            vllm.ModelRegistry.register_model(name, vllm.ModelRegistry.models[name].load_model_cls())
+            checkpoints.register_with_vllm(model)
             stack.callback(vllm.distributed.cleanup_dist_env_and_memory)
             llm = vllm.LLM(str(tmp_path), compilation_config={"custom_ops": ["none"]}, **SETTINGS | settings)
             stack.callback(llm.llm_engine.engine_core.shutdown)
@@ -125,7 +123,9 @@ def test_tensor_parallelism(start):
 
 def test_an_encoder_only_model(start):
     pooling = vllm.config.PoolerConfig(seq_pooling_type="MEAN", use_activation=False)
-    model, llm = start("bert", runner="pooling", pooler_config=pooling, max_num_batched_tokens=128, skip_tokenizer_init=False)
+    model, llm = start(
+        "bert", runner="pooling", pooler_config=pooling, max_num_batched_tokens=128, skip_tokenizer_init=False
+    )
     prompts = checkpoints.prompts()[0]
     for prompt, result in zip(prompts, llm.embed([{"prompt_token_ids": each} for each in prompts]), strict=True):
         expected = model(torch.tensor([prompt])).last_hidden_state[0].mean(0)
@@ -169,13 +169,17 @@ def test_steps_of_a_captured_shape_update_the_captured_plans(start, monkeypatch,
     assert sum(replays) == 12
 
 
-def test_a_backend_that_cannot_serve_is_refused_at_start_up_unless_the_request_is_a_chain(start, log, monkeypatch, tmp_path):
+def test_a_backend_that_cannot_serve_is_refused_at_start_up_unless_the_request_is_a_chain(
+    start, log, monkeypatch, tmp_path
+):
     monkeypatch.setenv("ATTN_REGISTRY_BACKEND", "tutorial")
     with pytest.raises(ar.NoBackendError, match="does not implement the prefill form, only dense"):
         start("llama")
     vllm.distributed.cleanup_dist_env_and_memory()
     monkeypatch.delenv("ATTN_REGISTRY_BACKEND")
-    (tmp_path / "attention.yaml").write_text("backend: tutorial/auto\ndeny: [{backend: cpu_simd, reason: under review}]")
+    (tmp_path / "attention.yaml").write_text(
+        "backend: tutorial/auto\ndeny: [{backend: cpu_simd, reason: under review}]"
+    )
     monkeypatch.setenv("ATTN_REGISTRY_CONFIG", str(tmp_path / "attention.yaml"))
     generate(*start("llama"), checkpoints.prompts()[1])
     assert [line.split()[2] for line in log] == ["torch_sdpa"] * 2

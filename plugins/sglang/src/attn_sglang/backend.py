@@ -27,9 +27,10 @@ class Mode(NamedTuple):
 
 
 class Backend(AttentionBackend):
-    """Chooses the backends when SGLang starts. Without `needs_cpu_seq_lens` it would have no lengths on the host."""
+    """Chooses the backends when SGLang starts, and plans each step."""
 
     needs_cpu_seq_lens = True
+    # Keeps SGLang from capturing the planning itself.
     requires_eager_metadata = True
 
     def __init__(self, runner: Any) -> None:
@@ -48,9 +49,9 @@ class Backend(AttentionBackend):
         self.forward_metadata: dict[Kind, tuple[ar.Attention, ar.Plan]] = {}
 
         captured = ("cuda_graph",) if _captures_graphs(runner) else ()
-        branches = runner.spec_algorithm.is_ngram() or (get_spec().speculative_eagle_topk or 1) > 1
+        tree = ("tree",) if runner.spec_algorithm.is_ngram() or (get_spec().speculative_eagle_topk or 1) > 1 else ()
         self._decode = Mode("decode", captured)
-        self._verify = Mode("prefill", ("device_plan", *captured, *["tree"] * branches))
+        self._verify = Mode("prefill", ("device_plan", *captured, *tree))
         self._bound(Mode("prefill"))
         self._bound(self._decode if runner.spec_algorithm.is_none() else self._verify)
         if self._images:
@@ -76,7 +77,8 @@ class Backend(AttentionBackend):
         if key not in self._graph_plans:
             size = batch.batch_size
             self._graph_plans[key] = {
-                kind: layers[kind].graph_plan(size, self._capacity, size * step["max_q_len"]) for kind, step in steps.items()
+                kind: layers[kind].graph_plan(size, self._capacity, size * step["max_q_len"])
+                for kind, step in steps.items()
             }
         for kind, plan in self._graph_plans[key].items():
             plan.update(**steps[kind])
@@ -107,29 +109,29 @@ class Backend(AttentionBackend):
         sinks: Tensor | None = None,
         **others: Any,
     ) -> Tensor:
-        if others:
-            refuse([f"the argument {name}" for name, value in others.items() if value is not None and value is not False])
+        refuse([f"the argument {name}" for name, value in others.items() if value is not None and value is not False])
         kind, alibi_slopes = self._layers[layer]
         if kind not in self.forward_metadata:
             refuse(["a latent layer in its expanded form over a cached prefix"])
         attn, plan = self.forward_metadata[kind]
-        spec, scales = kind.spec, _scales(layer, kind.spec)
-        if spec.paged:
-            caches = self._caches(layer, spec)
+        if kind.spec.paged:
             if save_kv_cache and k is not None:
-                slots = self._slots[kind.pool][: len(k)]
-                if spec.kv_dtype:
-                    # SGLang's own write, which is faster, neither saturates nor scales a latent cache.
-                    ar.write_cache(k, None if spec.latent else v, *caches, slots, **scales)
-                else:
-                    where = KVWriteLoc(slots, window_locs=layer_window_locs(self.token_to_kv_pool, layer.layer_id, slots))
-                    self.kv_layers.layer(layer.layer_id).store(layer, where, k, v)
-            k, v = caches
-        q = q.reshape(-1, spec.num_heads, spec.head_size)
-        out: Tensor = attn(q, k, v, plan, sinks=sinks, alibi_slopes=alibi_slopes, **scales)
+                self._write(layer, kind, k, v)
+            k, v = self._caches(layer, kind.spec)
+        q = q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim)
+        out: Tensor = attn(q, k, v, plan, sinks=sinks, alibi_slopes=alibi_slopes, **_scales(layer, kind.spec))
         return out.flatten(1)
 
     forward_decode = forward_extend
+
+    def _write(self, layer: Any, kind: Kind, k: Tensor, v: Tensor | None) -> None:
+        """SGLang's own write is one kernel, but it neither saturates fp8 nor scales a latent cache."""
+        spec, slots = kind.spec, self._slots[kind.pool][: len(k)]
+        if spec.kv_dtype:
+            ar.write_cache(k, None if spec.latent else v, *self._caches(layer, spec), slots, **_scales(layer, spec))
+        else:
+            where = KVWriteLoc(slots, window_locs=layer_window_locs(self.token_to_kv_pool, layer.layer_id, slots))
+            self.kv_layers.layer(layer.layer_id).store(layer, where, k, v)
 
     def _caches(self, layer: Any, spec: ar.Spec) -> tuple[Tensor, Tensor]:
         """Views of SGLang's (slots, KV heads, head size)."""
@@ -143,9 +145,11 @@ class Backend(AttentionBackend):
         if forward_mode.is_decode_or_idle():
             mode = self._decode
         elif forward_mode.is_target_verify():
-            refuse(["ragged verification"] if batch.ragged_verify_layout is not None else [])
+            if batch.ragged_verify_layout is not None:
+                refuse(["ragged verification"])
             mode = self._verify
-            step |= {"tree": batches.tree(batch)} if "tree" in mode.needs else {}
+            if "tree" in mode.needs:
+                step["tree"] = batches.tree(batch)
         elif spans := batches.spans(batch, self._images):
             mode, step = Mode("prefill", ("spans",)), step | {"spans": spans}
         else:
@@ -165,6 +169,7 @@ class Backend(AttentionBackend):
         if mode not in self._bound_layers:
             layers = {}
             for kind in self._kinds:
+                # A varlen layer only ever sees prompts.
                 if kind.spec.paged or (mode.form == "prefill" and mode != self._verify):
                     form = mode.form if kind.spec.paged else "varlen"
                     spec = kind.spec.replace(form=form, needs=[*kind.spec.needs, *mode.needs])

@@ -39,5 +39,7 @@ def __getattr__(name: str) -> object:
     if name != "Backend":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if (found := metadata.version("vllm")) not in TESTED:
-        log.warning("attn-registry-vllm is tested with vllm%s, and this is %s. Check the model's output.", TESTED, found)
+        log.warning(
+            "attn-registry-vllm is tested with vllm%s, and this is %s. Check the model's output.", TESTED, found
+        )
     return import_module(".backend", __name__).Backend

@@ -13,7 +13,9 @@ class Platform(resolve_name(cpu_platform_plugin())):  # type: ignore[misc]
     """The same as vLLM's own in all else."""
 
     @classmethod
-    def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None) -> Any:
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> Any:
         if selected_backend is not AttentionBackendEnum.CUSTOM or selected_backend.get_path() != BACKEND:
             return super().get_attn_backend_cls(selected_backend, attn_selector_config, num_heads)
         backend = selected_backend.get_class()

@@ -24,7 +24,11 @@ def reconstruct_indices_from_tree_mask(mask, lengths, positions, index, next_tok
 
 
 def assign_extend_cache_locs_cpu(requests, req_to_token, starts, ends, out, width):
-    slots = [slot for row, start, end in zip(requests, starts, ends, strict=True) for slot in req_to_token[row, start:end].tolist()]
+    slots = [
+        slot
+        for row, start, end in zip(requests, starts, ends, strict=True)
+        for slot in req_to_token[row, start:end].tolist()
+    ]
     out[: len(slots)] = out.new_tensor(slots)
 
 
@@ -37,3 +41,10 @@ def verify_tree_greedy_cpu(predicts, accept_index, accept_token_num, candidates,
             token, accepted = links["retrive_next_token"][request, token], accepted + 1
             while token >= 0 and candidates[request, token] != wanted:
                 token = links["retrive_next_sibling"][request, token]
+
+
+def assign_req_to_token_pool_cpu(requests, req_to_token, starts, ends, slots, width):
+    for row, start, own in zip(
+        requests, starts, slots[: (ends - starts).sum()].split((ends - starts).tolist()), strict=True
+    ):
+        req_to_token[row, start : start + len(own)] = own
