@@ -47,6 +47,10 @@ def _forked(monkeypatch):
     multiprocessing.set_start_method("fork", force=True)
     monkeypatch.setattr(multiprocessing, "set_start_method", lambda *_, **__: None)
     torch.set_num_threads(1)
+    yield
+    # A failed start leaves some behind.
+    for child in multiprocessing.active_children():
+        child.kill()
 
 
 @pytest.fixture
@@ -115,7 +119,7 @@ def test_llama4(start, monkeypatch):
         rotated = self.forward_native(positions, q, k)
         return q.copy_(rotated[0]), k.copy_(rotated[1])
 
-    monkeypatch.setattr("sglang.srt.layers.rotary_embedding.RotaryEmbedding.forward_cpu", in_place)
+    monkeypatch.setattr("sglang.srt.layers.rotary_embedding.RotaryEmbedding.forward", in_place)
     serves_chunks_and_prefixes(*start("llama4_text"))
 
 
@@ -147,12 +151,15 @@ def test_an_encoder_only_model(start):
 
 def test_an_images_tokens_see_each_other(start, tmp_path):
     text, image, prompt, pixels = checkpoints.image_prompt(tmp_path)
-    model, engine = start("gemma3", skip_tokenizer_init=False, mm_attention_backend="sdpa")
+    # SGLang's vision tower has this activation, whatever the config says.
+    vision = checkpoints.CONFIGS["gemma3"]["vision_config"] | {"hidden_act": "quick_gelu"}
+    model, engine = start("gemma3", {"vision_config": vision}, skip_tokenizer_init=False, mm_attention_backend="sdpa")
     check(model, prompt, engine.generate(text, image_data=image, **greedy(4)), pixels=pixels)
 
 
 def test_an_fp8_cache_with_scales_in_pages(start, monkeypatch):
-    """On a CPU, SGLang keeps e4m3 and its file of scales for a backend of its own."""
+    # On a CPU, SGLang keeps fp8 for a backend of its own.
+    monkeypatch.setattr("sglang.srt.mem_cache.kv_cache_dtype.current_platform", SimpleNamespace(is_cpu=lambda: False))
     change_llama(monkeypatch, lambda owner: vars(owner.attn).update(k_scale=0.3, v_scale=0.07))
     model, engine = start("llama", {"num_hidden_layers": 1}, kv_cache_dtype="fp8_e5m2", page_size=16)
     checkpoints.round_cache_to_fp8(model, 0.3, 0.07, torch.float8_e5m2)

@@ -22,8 +22,9 @@ COMMANDS = {
     "vllm": """vllm serve {model} --attention-backend CUSTOM --enforce-eager --max-num-batched-tokens 32 --block-size 16
         --max-model-len 128 --max-num-seqs 4 --kv-cache-memory-bytes 50000000 --gpu-memory-utilization 0.1
         --enable-prompt-tokens-details --compilation-config.custom_ops+ none""",
-    "sglang": """sglang serve --model-path {model} --attention-backend attn_registry --device cpu --chunked-prefill-size 32
-        --disable-overlap-schedule --grammar-backend none --max-total-tokens 1024 --enable-cache-report""",
+    "sglang": """sglang serve --model-path {model} --attention-backend attn_registry --device cpu
+        --chunked-prefill-size 32 --disable-overlap-schedule --grammar-backend none --max-total-tokens 1024
+        --enable-cache-report""",
 }
 STORY = (
     "The lighthouse keeper climbed the stairs every evening, trimmed the wick, polished the great lens and wrote the "

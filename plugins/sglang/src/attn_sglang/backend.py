@@ -180,7 +180,7 @@ class Backend(AttentionBackend):
 
 
 def _scales(layer: Any, spec: ar.Spec) -> dict[str, Any]:
-    """A checkpoint's scales are tensors, each with a copy on the host. Those of --quantization-param-path are floats."""
+    """A checkpoint's scales are tensors with a copy on the host. Those of --quantization-param-path are floats."""
     if not spec.kv_dtype or layer.k_scale is None:
         return {}
     k_scale, v_scale = layer.k_scale_float or layer.k_scale, layer.v_scale_float or layer.v_scale

@@ -48,3 +48,12 @@ def assign_req_to_token_pool_cpu(requests, req_to_token, starts, ends, slots, wi
         requests, starts, slots[: (ends - starts).sum()].split((ends - starts).tolist()), strict=True
     ):
         req_to_token[row, start : start + len(own)] = own
+
+
+def fill_accept_out_cache_loc_cpu(accept_index, slots, out):
+    accepted = accept_index[accept_index >= 0]
+    out[: len(accepted)] = slots[accepted]
+
+
+def fill_bonus_tokens_cpu(tokens, counts, out, width):
+    out.copy_(tokens.view(-1, width).gather(1, counts.long()[:, None] - 1)[:, 0])
