@@ -111,8 +111,8 @@ $(CPU_SIMD)/.built: $(CPU_SIMD_FILES) | $(VENV)/.base
 	$(ENGINES_INSTALL) --no-deps vllm==0.35.0 sglang==1.0.1
 	touch $@
 
-.venv-engines/.plugins: .venv-engines/.engines plugins/vllm/pyproject.toml plugins/sglang/pyproject.toml
-	$(ENGINES_INSTALL) --no-deps --editable plugins/vllm --editable plugins/sglang
+.venv-engines/.plugins: .venv-engines/.engines pyproject.toml plugins/vllm/pyproject.toml plugins/sglang/pyproject.toml
+	$(ENGINES_INSTALL) --no-deps --editable . --editable plugins/vllm --editable plugins/sglang
 	touch $@
 
 # Outside backends, which the tests put on the path of the engines alone.

@@ -4,6 +4,7 @@ Run it with .venv-engines/bin/python, which `make .venv-engines` sets up. It dow
 """
 
 import argparse
+import json
 import runpy
 import subprocess
 import sys
@@ -21,31 +22,34 @@ REQUESTS, PROMPT, NEW = 16, 1000, 64
 PLANNED = 256
 
 
-def serve(model: str, backend: str, prompts: list[list[int]]) -> tuple[float, float, list[list[int]]]:
-    """The seconds for the prompts, and then for the new tokens after the cached prompts; and those tokens."""
+def serve(model: str, backend: str, prompts: list[list[int]], layers: int) -> tuple[float, float, dict[int, str]]:
+    """The seconds until every request has its first token, the seconds after that, and the texts."""
     import sglang
 
-    with sglang.Engine(model_path=model, attention_backend=backend, max_total_tokens=20_000, **SGLANG) as engine:
+    sizes = {"max_total_tokens": 20_000, "json_model_override_args": json.dumps({"num_hidden_layers": layers})}
+    greedy = {"temperature": 0, "max_new_tokens": NEW, "ignore_eos": True}
+    with sglang.Engine(model_path=model, attention_backend=backend, **sizes, **SGLANG) as engine:
+        engine.generate(input_ids=[1] * 32, sampling_params=greedy | {"max_new_tokens": 2})
+        texts, start, prefilled = {}, time.perf_counter(), 0.0
+        for piece in engine.generate(input_ids=prompts, sampling_params=greedy, stream=True):
+            if piece["index"] not in texts:
+                prefilled = time.perf_counter()
+            texts[piece["index"]] = piece["text"]
+        return prefilled - start, time.perf_counter() - prefilled, texts
 
-        def generate(inputs: list[list[int]], count: int) -> tuple[float, list[list[int]]]:
-            start, greedy = time.perf_counter(), {"temperature": 0, "max_new_tokens": count, "ignore_eos": True}
-            results = engine.generate(input_ids=inputs, sampling_params=greedy)
-            return time.perf_counter() - start, [each["output_ids"] for each in results]
 
-        generate([[1] * 32], 2)
-        return generate(prompts, 1)[0], *generate(prompts, NEW)
-
-
-def throughput(model: str) -> None:
+def throughput(model: str, layers: int) -> None:
     prompts = torch.randint(3, 49_000, (REQUESTS, PROMPT), generator=torch.Generator().manual_seed(0)).tolist()
-    (*theirs, expected), (*ours, found) = (serve(model, each, prompts) for each in ("torch_native", "attn_registry"))
-    if found != expected:
-        raise SystemExit("The two backends gave different tokens.")
-    print(f"SGLang, {REQUESTS} requests of {PROMPT:,} tokens and {NEW} new ones, in tokens per second")
-    counts = (REQUESTS * PROMPT, REQUESTS * NEW)
+    (*theirs, expected), (*ours, found) = (
+        serve(model, each, prompts, layers) for each in ("torch_native", "attn_registry")
+    )
+    print(f"SGLang, {layers} layers, {REQUESTS} requests of {PROMPT:,} tokens and {NEW} new ones, in tokens per second")
+    counts = (REQUESTS * PROMPT, REQUESTS * (NEW - 1))
     rows = zip(("prefill", "decode", "both"), *([*each, sum(each)] for each in (counts, theirs, ours)), strict=True)
     for name, count, peer, own in rows:
         print(f"  {name:8} torch_native {count / peer:6.1f}  attn_registry {count / own:6.1f}  {peer / own:.2f}x")
+    if found != expected:
+        raise SystemExit("The two backends gave different texts.")
 
 
 def report(engine: str, steps: dict) -> None:
@@ -92,27 +96,26 @@ def sglang_planning(model: str) -> None:
     report("SGLang", steps | {"graph replay": partial(backend.init_forward_metadata_out_graph, decode)})
 
 
-PARTS = {"throughput": ("sglang", throughput), "vllm": ("vllm", vllm_planning), "sglang": ("sglang", sglang_planning)}
+#: The engine that each part runs.
+PARTS = {"throughput": "sglang", "vllm": "vllm", "sglang": "sglang"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=PARTS, action="append", help="by default, all")
+    parser.add_argument("--layers", type=int, default=30, help="of the model's 30, for a shorter throughput run")
     parser.add_argument("--inside", metavar="MODEL", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.inside:
-        return PARTS[arguments.part[0]][1](arguments.inside)
+        planning = {"vllm": vllm_planning, "sglang": sglang_planning}
+        planning.get(arguments.part[0], partial(throughput, layers=arguments.layers))(arguments.inside)
+        return
     print(machine("cpu"), flush=True)
+    inside = [sys.executable, __file__, "--layers", str(arguments.layers), "--inside", LAUNCH.smollm2()]
+    settings = {"ATTN_REGISTRY_BACKEND": "cpu_simd", "VLLM_LOGGING_LEVEL": "ERROR"}
     # Each engine reads its hardware from the environment when it is imported.
     for part in arguments.part or PARTS:
-        variables = LAUNCH.environment(PARTS[part][0]) | {
-            "ATTN_REGISTRY_BACKEND": "cpu_simd",
-            "VLLM_LOGGING_LEVEL": "ERROR",
-        }
-        subprocess.run(
-            [sys.executable, __file__, "--part", part, "--inside", LAUNCH.smollm2()], env=variables, check=True
-        )
-    return None
+        subprocess.run([*inside, "--part", part], env=LAUNCH.environment(PARTS[part]) | settings, check=True)
 
 
 if __name__ == "__main__":

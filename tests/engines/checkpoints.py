@@ -35,7 +35,9 @@ CONFIGS = {
         "vision_config": {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
         | {"image_size": 32, "patch_size": 8, "vision_use_head": False},
         "mm_tokens_per_image": 16,
-        "boi_token_index": 3, "eoi_token_index": 4, "image_token_index": 5,
+        "boi_token_index": 3,
+        "eoi_token_index": 4,
+        "image_token_index": 5,
     },
     "bloom": SMALL,
     "bert": SMALL | {"position_embedding_type": "absolute", "intermediate_size": 64, "max_position_embeddings": 256},

@@ -9,14 +9,19 @@ import pytest
 import sglang
 import torch
 import transformers
+import zmq
 from attn_sglang import batches
 from attn_sglang.backend import Backend
+from sglang.srt.models.gemma3_mm import Gemma3ForConditionalGeneration
 from sglang.srt.models.llama import LlamaForCausalLM
 from sglang.srt.models.registry import ModelRegistry
 
 import attn_registry as ar
 import checkpoints
 from attn_registry import reference
+
+# A failed start leaves a context with unsent messages, for which its finalizer would wait for ever.
+zmq.Context.__del__ = lambda self: None
 
 
 def failed(*_):
@@ -149,11 +154,13 @@ def test_an_encoder_only_model(start):
         assert result["embedding"] == pytest.approx(torch.nn.functional.normalize(hidden[:, 0])[0].tolist(), abs=1e-4)
 
 
-def test_an_images_tokens_see_each_other(start, tmp_path):
+def test_an_images_tokens_see_each_other(start, tmp_path, monkeypatch):
     text, image, prompt, pixels = checkpoints.image_prompt(tmp_path)
-    # SGLang's vision tower has this activation, whatever the config says.
-    vision = checkpoints.CONFIGS["gemma3"]["vision_config"] | {"hidden_act": "quick_gelu"}
-    model, engine = start("gemma3", {"vision_config": vision}, skip_tokenizer_init=False, mm_attention_backend="sdpa")
+    # SGLang's vision tower has another activation than Transformers', and is not under test.
+    features = checkpoints.save("gemma3", tmp_path).model.get_image_features(pixels).pooler_output.detach()
+    monkeypatch.setattr(Gemma3ForConditionalGeneration, "get_image_feature", lambda self, items: features)
+    model, engine = start("gemma3", skip_tokenizer_init=False, enable_multimodal=True, mm_attention_backend="sdpa")
+    generate(model, engine, checkpoints.prompts()[1])
     check(model, prompt, engine.generate(text, image_data=image, **greedy(4)), pixels=pixels)
 
 
@@ -226,6 +233,7 @@ def test_a_trees_parents_follow_from_its_links():
 def test_an_untested_version_gets_one_warning(monkeypatch, caplog, version, count):
     monkeypatch.setattr(attn_sglang, "version", lambda name: version)
     monkeypatch.setattr("attn_sglang.backend.Backend", str)
+    caplog.set_level("WARNING", "attn_sglang")
     attn_sglang._check_version.cache_clear()
     for runner in ("prefill", "decode"):
         attn_sglang._create(runner)

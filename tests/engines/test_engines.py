@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -87,4 +88,7 @@ def test_the_server_completes_as_transformers_does_with_chunks_and_a_prefix_hit(
             checkpoints.assert_greedy(model, tokenizer(prompt).input_ids, tokens)
             assert (reply["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0) >= least_cached
     for form in ("prefill", "decode"):
-        assert log.read_text().count(f"Attention backend cpu_simd ({form} float32, 9 over 3 heads of 64") == 1
+        assert (
+            len(re.findall(rf"Attention backend cpu_\w+ \({form} float32, 9 over 3 .*: highest rank", log.read_text()))
+            == 1
+        )
