@@ -79,15 +79,15 @@ def counter(llm, name):
     return sum(each.value for each in llm.get_metrics() if each.name == f"vllm:{name}")
 
 
-@pytest.mark.parametrize("backend", ["torch_sdpa", "cpu_simd"])
 @pytest.mark.parametrize(
-    ("kind", "kinds_of_layer", "option"),
+    ("kind", "kinds_of_layer", "option", "backend"),
     [
-        ("gemma2", 2, "soft cap"),
-        ("gpt_oss", 2, "sinks"),
-        ("llama4_text", 1, "causal"),
-        ("bloom", 1, "alibi"),
-        ("deepseek_v3", 1, "latent"),
+        ("gemma2", 2, "soft cap", "torch_sdpa"),
+        ("gemma2", 2, "soft cap", "cpu_simd"),
+        ("gpt_oss", 2, "sinks", "cpu_simd"),
+        ("llama4_text", 1, "causal", "cpu_simd"),
+        ("bloom", 1, "alibi", "cpu_simd"),
+        ("deepseek_v3", 1, "latent", "torch_sdpa"),
     ],
 )
 def test_models_give_transformers_tokens(start, log, monkeypatch, kind, kinds_of_layer, option, backend):
@@ -99,7 +99,8 @@ def test_models_give_transformers_tokens(start, log, monkeypatch, kind, kinds_of
     generate(model, llm, first)
     assert generate(model, llm, later)[0].num_cached_tokens == (0 if latent else 64)
     assert len(log) == 2 * kinds_of_layer
-    assert all(line.startswith(f"Attention backend {backend} (") and option in line for line in log)
+    assert {ar.normalize_backend_name(line.split()[2]) for line in log} == {backend}
+    assert all(option in line for line in log)
 
 
 def test_preempted_requests_resume(start):

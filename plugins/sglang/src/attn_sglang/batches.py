@@ -13,7 +13,8 @@ Spans = list[list[tuple[int, int]]]
 
 def lengths(batch: Any, capacity: int) -> dict[str, Any]:
     """The lengths and their bounds. SGLang's copies on the host let every backend serve the step."""
-    kv_lens, longest, offsets, max_q_len = batch.seq_lens_cpu, int(batch.seq_lens_cpu.max()), None, 1
+    kv_lens, longest, max_q_len = batch.seq_lens_cpu, int(batch.seq_lens_cpu.max()), 1
+    offsets: Tensor | list[int] | None = None
     if batch.forward_mode.is_target_verify():
         # Here the lengths leave out the new tokens, and under some algorithms the host's are only bounds.
         max_q_len = batch.spec_info.draft_token_num
