@@ -157,6 +157,7 @@ def device_key(platform: Platform) -> str:
 
 def work_of(spec: Spec) -> Spec:
     """Layers that differ only in these values take the same time. Each timing has its own page size."""
+    spec = spec.replace(needs=[need for need in spec.needs if need != "any_cache_order"])
     scale = 1.0 if spec.latent else None
     return spec.replace(scale=scale, page_size=None, softcap=spec.softcap and 1.0, dropout=spec.dropout and 0.5)
 

@@ -340,6 +340,7 @@ DESCRIPTIONS: tuple[Description, ...] = (
     ),
     Need(feature="exact_query", words="queries at full precision", declared=False),
     Need(feature="device_plan", words="plans whose lengths stay on the device", since=3, declared=False),
+    Need(feature="any_cache_order", words="a cache in any order", since=3, declared=False),
     SpecOption(
         name="causal",
         off=False,

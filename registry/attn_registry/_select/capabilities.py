@@ -57,6 +57,9 @@ def _gaps(capability: Capability, spec: Spec, siblings: Collection[Capability]) 
     if spec.kv_dtype and capability.rounds_query and "exact_query" in spec.needs:
         message = f"does not implement exact_query: it rounds the query to {spec.kv_dtype}"
         yield Rejection("exact_query", message, f"Store the cache as {spec.dtype}, or choose another backend.")
+    if spec.paged and capability.cache_orders and "any_cache_order" in spec.needs:
+        message = f"does not implement any_cache_order: it reads caches in the order {listed(capability.cache_orders)}"
+        yield Rejection("any_cache_order", message, _ANOTHER)
     for feature, description in FEATURES.items():
         if feature in spec.features and feature not in capability.features:
             message = f"does not implement {description.words} ('{feature}') for the {spec.form} form"
