@@ -13,13 +13,16 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 import attn_registry as ar
-from attn_backends.triton.adapter import build
+from attn_backends.triton import launch
+from attn_backends.triton.adapter import TritonKernel
+from attn_backends.triton.options import OPTIONS
 from attn_registry.toolkit import Batch, Call, Indices
 from attn_registry.toolkit._dtypes import TORCH_DTYPES
 
@@ -37,6 +40,9 @@ class Compiled(NamedTuple):
     tensor_cores: str
     #: ptxas gave up overlapping Hopper's matrix instructions, and waits for each one.
     serialised: bool
+    #: The copies of a block of keys that its main loop keeps in shared memory, to load one while it uses another.
+    buffers: int
+    copy_engine: bool
 
 
 @contextlib.contextmanager
@@ -55,27 +61,32 @@ def driver_for(platform):
         drivers.set_active(before)
 
 
-def compile_call(card, spec, q_len=300, kv_len=500, sequences=2, mask=torch.bool, only=None):
+def kernel_for(card, spec, **options):
+    """The backend's kernel for a card, on tensors that lie on the CPU."""
+    options = {each.name: each.default for each in OPTIONS} | options
+    kernel = TritonKernel(ar.Setup(spec=spec, platform=ar.load_platform(card), options=options))
+    kernel._card._properties = SimpleNamespace(multi_processor_count=132, L2_cache_size=50 << 20)
+    return kernel
+
+
+def compile_call(card, spec, q_len=300, kv_len=200, sequences=2, mask=torch.bool, only=None, **options):
     """Every kernel that one call of this spec launches, the backward pass included if it needs gradients."""
-    platform, found = ar.load_platform(card), []
-    kernel = build(ar.Setup(spec=spec, platform=platform))
-    kernel.device = torch.device("cpu")
+    kernel, found, real = kernel_for(card, spec, **options), [], launch.Launch.through_triton
 
-    def instead_of_launching(function, grid, *arguments, **options):
-        if only in (None, function.__name__):
-            found.append(_measure(function.warmup(*arguments, grid=grid, **options, enable_fp_fusion=True)))
+    def instead_of_launching(self, arguments, only_compile):
+        if only in (None, self._kernel.__name__):
+            found.append(_measure(real(self, arguments, only_compile=True)))
 
-    kernel._launcher.launch = instead_of_launching
-    call = _call(spec, 1 if spec.form == "decode" else q_len, kv_len, sequences, mask)
+    call = sample_call(spec, 1 if spec.form == "decode" else q_len, kv_len, sequences, mask)
     call.state = call.batch and kernel.plan(call.batch)
-    with driver_for(platform):
+    with driver_for(kernel.setup.platform), mock.patch.object(launch.Launch, "through_triton", instead_of_launching):
         out, _ = kernel.run(call)
         if "grad" in spec.needs:
             out.backward(torch.empty_like(out))
     return found
 
 
-def _call(spec, q_len, kv_len, sequences, mask):
+def sample_call(spec, q_len, kv_len, sequences, mask=torch.bool):
     def tensor(*shape, dtype=spec.dtype):
         return torch.empty(shape, dtype=TORCH_DTYPES[dtype], requires_grad="grad" in spec.needs)
 
@@ -90,11 +101,16 @@ def _call(spec, q_len, kv_len, sequences, mask):
         sinks=torch.empty(spec.num_heads) if "sinks" in spec.needs else None,
         alibi_slopes=torch.empty(spec.num_heads) if "alibi" in spec.needs else None,
         return_lse="lse" in spec.needs,
+        dropout=spec.dropout,
     )
     if spec.form != "dense":
-        shapes = {"cu_seqlens_q": [sequences + 1], "cu_seqlens_k": [sequences + 1], "kv_lens": [sequences]}
-        shapes["page_table"] = [sequences, pages]
-        indices = Indices(**{name: torch.zeros(shape, dtype=torch.int32) for name, shape in shapes.items()})
+        steps = torch.arange(sequences + 1, dtype=torch.int32)
+        indices = Indices(
+            cu_seqlens_q=steps * q_len,
+            cu_seqlens_k=steps * kv_len,
+            kv_lens=steps.diff() * kv_len,
+            page_table=steps.new_zeros(sequences, pages),
+        )
         lengths = {"q_lens": (q_len,) * sequences, "kv_lens": (kv_len,) * sequences}
         bounds = {"max_q_len": q_len, "max_kv_len": kv_len, "page_size": spec.page_size}
         call.batch = Batch(**lengths, **bounds, host=indices, device=indices, fixed=False, metadata={})
@@ -119,9 +135,10 @@ def _measure(compiled):
                 serialised = machine_code.count("WARPGROUP.DEPBAR") >= machine_code.count("HGMMA")
         registers, spilled = (re.search(rf"{key}:(\d+)", usage) for key in ("REG", "STACK"))
     cores = next((name for name in ("tcgen05.mma", "wgmma", "mma.sync", "v_mfma") if name in code), "")
-    return Compiled(
-        compiled.name, compiled.hash, compiled.metadata.shared, int(registers[1]), int(spilled[1]), cores, serialised
-    )
+    depths = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x\w?f\d", compiled.asm["ttgir"])
+    sizes = compiled.metadata.shared, int(registers[1]), int(spilled[1])
+    pipeline = max(map(int, depths), default=1), "cp.async.bulk.tensor" in code
+    return Compiled(compiled.name, compiled.hash, *sizes, cores, serialised, *pipeline)
 
 
 def usual_spec(card, form, size, wide=False, **options):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from attn_registry import Backend, Capability, Fact, Hardware, Package, Platform, Rank, Rejection, Setup, hookimpl
 
 from .._declining import declined
+from .options import OPTIONS
 
 _AMD = Hardware("rocm", archs=("gfx90a", "gfx942", "gfx950"))
 _DTYPES = ("float16", "bfloat16", "float32")
@@ -15,7 +16,7 @@ _SCORING = (
     *("causal", "gqa", "head_size_v", "window", "noncausal_window", "chunk", "nonpositive_scale"),
     *("softcap", "alibi", "sinks", "lse", "deterministic", "cuda_graph"),
 )
-_TRAINING = ("grad", "lse_grad")
+_TRAINING = ("grad", "lse_grad", "dropout")
 # What the smallest tile of the kernel for dK and dV takes, at head size 256 in float32.
 _WIDEST_BACKWARD_BYTES = 66_560
 
@@ -84,7 +85,7 @@ def attention_backends() -> Iterator[Backend]:
         name="triton",
         aliases="triton_attn",
         contract=3,
-        summary="our own Triton kernels; every form, and all options but dropout",
+        summary="our own Triton kernels; every form and every option",
         hardware=(Hardware("cuda", sm=(75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)), _AMD, "cpu"),
         packages=(
             Package(
@@ -109,7 +110,8 @@ def attention_backends() -> Iterator[Backend]:
                 kv_dtypes=("fp8_e4m3", "fp8_e5m2"),
             ),
         ),
+        options=OPTIONS,
         limits=_limits,
         rank=_rank,
-        build="attn_backends.triton.adapter:build",
+        build="attn_backends.triton.adapter:TritonKernel",
     )

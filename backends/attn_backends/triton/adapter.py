@@ -1,6 +1,8 @@
-"""The backend's kernels, as the host sees them: buffers, grids and autograd."""
+"""The backend's kernel, as the host sees it: plans, buffers and autograd."""
 
-from functools import cached_property, partial
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,60 +12,124 @@ from torch.autograd.function import once_differentiable
 from attn_registry import Setup
 from attn_registry.toolkit import Batch, Call, Kernel, Result, first_order_only
 
-from .kernels import backward, forward
-from .kernels.problem import Static, opaque
-from .launch import Launcher
-from .tiles import Splits, splits_for
+from .arguments import Arguments, Layout, signature
+from .kernels import backward
+from .kernels.problem import Inputs, Static
+from .launch import Card, Forward, lanes_of
+from .sharing import Shares, Sharing, Work
+from .tiles import Tile
+
+# Dense calls have no plan to hold their launches, and while decoding each step has new lengths.
+_MOST_LAUNCHES = 256
 
 
-class Tiled(Kernel):
-    """Dense, varlen and paged prefill."""
+@dataclass
+class Planned:
+    shares: Shares = field(default_factory=Shares)
+    #: A step's first layer prepares these, and the others find them.
+    launches: dict[Hashable, Forward] = field(default_factory=dict)
 
+
+class TritonKernel(Kernel):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._launcher = Launcher(setup)
+        self._arguments, self._card, self._unplanned = Arguments(setup), Card(setup), Planned()
+        self._warming_up = False
+
+    def plan(self, batch: Batch) -> Planned:
+        planned, static = Planned(), self._arguments.static
+        if self.spec.form != "dense" and "selected_keys" not in self.spec.needs:
+            tile = self._card.tile(self._role(static, batch.max_q_len), static)
+            planned.shares.add(self._sharing(tile), batch)
+        return planned
+
+    def update(self, state: Planned, batch: Batch) -> None:
+        state.shares.update(batch)
+
+    def warmup(self) -> None:
+        """The small call that follows also compiles the kernels that other lengths would take."""
+        self._warming_up = True
 
     def run(self, call: Call) -> Result:
         if call.needs_grad:
             return first_order_only(partial(_Differentiable.apply, self, call), call.q, call.k, call.v, call.sinks)
-        return self.forward(call, call.return_lse)
+        return self.forward(call, self._arguments.inputs(call), call.return_lse)
 
-    def forward(self, call: Call, with_lse: bool) -> Result:
-        job, kv_heads = self._launcher.job(call), self.spec.num_kv_heads
-        out, lse = _results(call, with_lse)
-        self._launcher.run(forward.attend, job, lambda tile: (job.programs(job.rows, tile.rows), kv_heads), out, lse)
+    def forward(self, call: Call, inputs: Inputs, with_lse: bool) -> Result:
+        out, lse = _results(call, self.spec.head_size_v, with_lse)
+        launches, key = (call.state or self._unplanned).launches, (signature(inputs), with_lse)
+        if (known := launches.get(key)) and not self._warming_up:
+            known(inputs, out, lse)
+            return out, lse
+
+        def run(tile: Tile) -> Forward:
+            (prepared := self._prepare(call, layout, inputs, role, tile))(inputs, out, lse)
+            return prepared
+
+        layout = self._arguments.layout(inputs, call)
+        static, role = layout.static, self._role(layout.static, layout.max_q_len)
+        if len(launches) >= _MOST_LAUNCHES:
+            launches.clear()
+        launches[key] = self._card.with_fitting_tile(role, static, run)
+        if self._warming_up:
+            self._warming_up = False
+            for each in {role, "short_tile", self._role(static, 1 if self.spec.form == "decode" else 1 << 20)}:
+                self._prepare(call, layout, inputs, each, self._card.tile(each, static)).compile(inputs, out, lse)
         return out, lse
 
-    def backward(self, call: Call, saved: backward.Saved) -> list[Tensor]:
-        job, kv_heads, run = self._launcher.job(call), self.spec.num_kv_heads, self._launcher.run
-        grad_q, grad_k, grad_v = (_buffer(call, each.shape, each.dtype) for each in (call.q, call.k, call.v))
-        run(backward.query_gradients, job, lambda tile: (job.programs(job.rows, tile.rows), kv_heads), saved, grad_q)
-        run(
-            backward.key_gradients,
-            job,
-            lambda tile: (job.programs(job.keys, tile.keys), kv_heads),
-            *(saved, grad_k, grad_v),
-        )
-        return [grad_q, grad_k, grad_v]
+    def backward(self, call: Call, noise: Tensor | None, saved: backward.Saved) -> list[Tensor]:
+        inputs = self._arguments.inputs(call)._replace(noise=noise)
+        layout, card = self._arguments.layout(inputs, call), self._card
+        grads = [_buffer(call, each.shape, each.dtype) for each in (call.q, call.k, call.v)]
+
+        def run(kernel: Any, results: list[Tensor], tile: Tile) -> None:
+            by_rows = kernel is backward.query_gradients
+            count, block = (layout.tokens * layout.static.group, tile.rows) if by_rows else (layout.keys, tile.keys)
+            items = -(-count // block) if self.spec.form == "dense" else count // block + layout.sequences
+            schedule = card.schedule(layout, Work(items, 0, 0), items)
+            static = layout.static._replace(rows=tile.rows, keys=tile.keys)
+            card.launch(kernel, items * lanes_of(layout), tile)(layout.problem(inputs), schedule, saved, *results, static)
+
+        card.with_fitting_tile("dq_tile", layout.static, partial(run, backward.query_gradients, grads[:1]))
+        card.with_fitting_tile("dkv_tile", layout.static, partial(run, backward.key_gradients, grads[1:]))
+        return grads
+
+    def _role(self, static: Static, max_q_len: int) -> str:
+        one_tile = max_q_len * static.group <= self._card.tile("short_tile", static).rows
+        return "short_tile" if one_tile or max_q_len <= 1 or static.selects else "long_tile"
+
+    def _sharing(self, tile: Tile) -> Sharing:
+        return Sharing.of(self.spec, tile, self._card.processors)
+
+    def _prepare(self, call: Call, layout: Layout, inputs: Inputs, role: str, tile: Tile) -> Forward:
+        sharing, lanes, group = self._sharing(tile), lanes_of(layout), layout.static.group
+        if layout.selected is not None:
+            work = sharing.even(lanes, layout.tokens * -(-group // tile.rows), layout.selected)
+        elif call.batch is None or self.spec.form == "dense":
+            work = sharing.even(lanes, -(-layout.tokens * group // tile.rows), self.spec.pattern.most_keys(layout.keys))
+        else:
+            work = call.state.shares.work(sharing, call.batch, layout.tokens)
+        return Forward(self._card, layout, inputs, tile, work, short=role == "short_tile")
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernel: Tiled, call: Call, *inputs: Tensor | None) -> Result:
-        out, lse = kernel.forward(call, with_lse=True)
+    def forward(ctx: Any, kernel: TritonKernel, call: Call, *tensors: Tensor | None) -> Result:
+        inputs = kernel._arguments.inputs(call)
+        out, lse = kernel.forward(call, inputs, with_lse=True)
         # Tensors go through autograd alone, so that checkpointing can free them and changes to them are noticed.
-        ctx.save_for_backward(*inputs, call.mask, call.alibi_slopes, out, lse)
-        ctx.kernel, ctx.batch, ctx.with_lse = kernel, call.batch, call.return_lse
+        ctx.save_for_backward(*tensors, call.mask, call.alibi_slopes, inputs.noise, out, lse)
+        ctx.kernel, ctx.batch, ctx.state, ctx.with_lse = kernel, call.batch, call.state, call.return_lse
         return out, lse
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, sinks, mask, slopes, out, lse = ctx.saved_tensors
-        call = Call(q, k, v, mask, sinks, slopes, batch=ctx.batch)
+        q, k, v, sinks, mask, slopes, noise, out, lse = ctx.saved_tensors
+        call = Call(q, k, v, mask, sinks, slopes, batch=ctx.batch, state=ctx.state)
         delta = _buffer(call, lse.shape, torch.float32)
         saved = backward.Saved(out, lse, grad_out.contiguous(), grad_lse.contiguous() if ctx.with_lse else None, delta)
-        grads, grad_sinks = ctx.kernel.backward(call, saved), None
+        grads, grad_sinks = ctx.kernel.backward(call, noise, saved), None
         if ctx.needs_input_grad[-1]:
             # A sink's value is zero, so its score's gradient is its weight times minus delta.
             weights = (sinks.float() - lse).exp()
@@ -71,51 +137,16 @@ class _Differentiable(torch.autograd.Function):
         return None, None, *grads, grad_sinks
 
 
-class Decode(Kernel):
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self._launcher = Launcher(setup)
-
-    @cached_property
-    def _processors(self) -> int:
-        on_gpu = self.device.type == "cuda"
-        return int(torch.cuda.get_device_properties(self.device).multi_processor_count) if on_gpu else 4
-
-    def plan(self, batch: Batch) -> Splits:
-        return splits_for(batch, self.spec, self._processors)
-
-    def update(self, state: Splits, batch: Batch) -> None:
-        """A fixed batch's splits follow from its bounds, and the kernel shares out the keys that it finds."""
-
-    def run(self, call: Call) -> Result:
-        spec, job, splits = self.spec, self._launcher.job(call), call.state
-        rows = job.sequences * spec.num_heads
-        parts = call.q.new_empty((rows * splits.programs, spec.head_size_v), dtype=torch.float32)
-        part_lses = parts.new_empty(rows * splits.programs)
-
-        def grid(tile: Static) -> tuple[int, int, int]:
-            return job.sequences * -(-tile.group // tile.rows), spec.num_kv_heads, splits.programs
-
-        self._launcher.run(forward.decode, job, grid, parts, part_lses, opaque(splits.least_keys))
-        out, lse = _results(call, call.return_lse)
-        sizes = (opaque(splits.programs), spec.head_size_v, job.static.padded_v)
-        self._launcher.launch(forward.merge, (rows,), parts, part_lses, out, lse, *sizes)
-        return out, lse
-
-
-def _results(call: Call, with_lse: bool) -> Result:
-    q = call.q
+def _results(call: Call, size_v: int, with_lse: bool) -> Result:
+    q, out = call.q, call.out
+    rows = q.shape[:-1]
     # Triton would compile a second kernel for a buffer off a 16-byte boundary, so the host copies into that.
-    usable = call.out is not None and call.out.data_ptr() % 16 == 0
-    out = call.out if usable and call.out is not None else q.new_empty((*q.shape[:-1], call.v.shape[-1]))
-    return out, q.new_empty(q.shape[:-1], dtype=torch.float32) if with_lse else None
+    if out is None or out.data_ptr() % 16:
+        out = q.new_empty((*rows, size_v))
+    return out, q.new_empty(rows, dtype=torch.float32) if with_lse else None
 
 
 def _buffer(call: Call, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     """No program writes a fixed batch's padding."""
     make = call.q.new_zeros if call.batch is not None and call.batch.fixed else call.q.new_empty
     return make(shape, dtype=dtype)
-
-
-def build(setup: Setup) -> Kernel:
-    return Decode(setup) if setup.spec.form == "decode" else Tiled(setup)

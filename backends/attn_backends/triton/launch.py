@@ -1,168 +1,149 @@
-"""From a call to the kernels' arguments, and the launch itself."""
+"""Launches: their grids, the compiled kernels that they keep, and tiles that give way where they do not fit."""
 
 import logging
-import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 from attn_registry import AttentionError, Setup
-from attn_registry.toolkit import Call, aligned
 
-from .kernels.problem import Problem, Static, View, opaque
-from .tiles import Tile, padded, tile_for
+from .arguments import Layout, block_map
+from .kernels import forward
+from .kernels.problem import Inputs, Static, opaque
+from .kernels.tasks import Schedule
+from .sharing import Work
+from .tiles import Tile, tile_for, uses_descriptors
 
 log = logging.getLogger("attn_registry")
 
-#: Positions are 32-bit, and a kernel adds a window's side to them.
-MOST_ROWS = (1 << 29) - 1
+T = TypeVar("T")
 
-_FAR = opaque(1 << 31)
-_NOTHING = View(None, *[opaque(0)] * 3)
-
-
-class Job(NamedTuple):
-    problem: Problem
-    #: The tile is still to be filled in.
-    static: Static
-    sequences: int
-    #: For each KV head, the rows and the keys that the grid must cover: one sequence's if dense, else all.
-    rows: int
-    keys: int
-
-    def programs(self, count: int, block: int) -> int:
-        if self.static.form == "dense":
-            return self.sequences * -(-count // block)
-        return count // block + self.sequences
+#: HIP takes 2^32 threads along X, and CUDA 65,535 programs along Y. Rows of this many programs suit both.
+GRID_WIDTH = 1 << 21
+#: A program's number is 32-bit.
+MOST_PROGRAMS = (1 << 31) - GRID_WIDTH
 
 
-class Launcher:
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
-        spec, platform = setup.spec, setup.platform
-        left, right = spec.pattern.left, spec.pattern.right
-        self._reach = opaque(min(left or 0, 2 * MOST_ROWS)), opaque(min(right or 0, 2 * MOST_ROWS))
-        self._chunk = opaque(min(spec.pattern.chunk or 0, MOST_ROWS + 1))
-        self._tiles: dict[tuple[Any, Static], tuple[Tile, Static]] = {}
-        # Left to itself, ptxas gives small float32 tiles 64 registers and spills the rest.
-        self._options = {"maxnreg": 255} if platform.sm and spec.dtype == "float32" else {}
-        has_e4m3 = platform.sm >= 89 if platform.sm else platform.arch == "gfx950"
-        self._static = Static(
-            form=spec.form,
-            heads=spec.num_heads,
-            group=spec.group_size,
-            size=spec.head_size,
-            size_v=spec.head_size_v,
-            padded=padded(spec.head_size),
-            padded_v=padded(spec.head_size_v),
-            page_size=0,
-            q_alignment=math.gcd(spec.head_size, 8),
-            kv_alignment=math.gcd(spec.head_size, spec.head_size_v, 8),
-            k_step=1,
-            v_step=1,
-            table_step=1,
-            far=False,
-            has_left=left is not None,
-            has_right=right is not None,
-            has_chunk=spec.pattern.chunk is not None,
-            has_softcap=spec.softcap is not None,
-            mask="",
-            folded=spec.softcap is None and spec.softmax_scale > 0,
-            e4m3_bytes=spec.kv_dtype == "fp8_e4m3" and not has_e4m3,
-            rows=0,
-            keys=0,
-        )
+class Launch:
+    """A kernel on one grid, for arguments that Triton would specialise alike."""
 
-    def job(self, call: Call) -> Job:
-        spec, static, batch = self._setup.spec, self._static, call.batch
-        q, k, v = aligned(call.q, static.q_alignment), call.k, call.v
-        if spec.paged:
-            assert batch is not None
-            table = batch.device.page_table
-            table_step = table.stride(1) if table.shape[1] > 1 else 1
-            static = static._replace(page_size=k.shape[1], table_step=table_step, **_cache_strides(k, v))
-            k, v = (k.view(torch.uint8), v.view(torch.uint8)) if static.e4m3_bytes else (k, v)
-        else:
-            k, v = aligned(k, static.kv_alignment), aligned(v, static.kv_alignment)
-        if call.mask is not None or call.alibi_slopes is not None:
-            kind = "" if call.mask is None else "boolean" if call.mask.dtype == torch.bool else "additive"
-            static = static._replace(
-                mask=kind, folded=static.folded and kind == "boolean" and call.alibi_slopes is None
-            )
-
-        if batch is None or spec.form == "dense":
-            sequences, q_len, kv_len = len(q), q.shape[1], k.shape[1]
-            indices, rows, keys = None, q_len, kv_len
-        else:
-            sequences, q_len, kv_len = batch.size, batch.max_q_len, batch.max_kv_len
-            indices, rows, keys = batch.device, len(q), len(k)
-        if max(q_len * static.group, kv_len) > MOST_ROWS:
+    def __init__(self, kernel: Any, programs: int, options: dict[str, int], keeps: bool) -> None:
+        if programs > MOST_PROGRAMS:
             raise AttentionError(
-                f"A sequence has {q_len:,} queries in groups of {static.group} over {kv_len:,} keys, and triton takes "
-                f"{MOST_ROWS:,} of each. Split it, and join the parts with merge_attention."
+                f"This call needs {programs:,} programs, and triton launches {MOST_PROGRAMS:,}. Split the batch."
             )
-        views = _view(q, static.q_alignment), _view(k, static.kv_alignment), _view(v, static.kv_alignment)
-        if any(max(view[1 if spec.paged else 2 :]) >= _FAR for view in views):
-            static = static._replace(far=True)
-        problem = Problem(
-            *views,
-            mask=_NOTHING if call.mask is None else _mask_view(call.mask, kv_len),
-            sinks=None if call.sinks is None else call.sinks.contiguous(),
-            slopes=None if call.alibi_slopes is None else call.alibi_slopes.contiguous(),
-            cu_seqlens_q=indices and indices.cu_seqlens_q,
-            cu_seqlens_k=indices and indices.cu_seqlens_k,
-            page_table=indices.page_table if indices and spec.paged else None,
-            table_stride=opaque(indices.page_table.stride(0) if indices else 0),
-            sequences=opaque(sequences),
-            q_len=opaque(q_len),
-            kv_len=opaque(kv_len),
-            left=self._reach[0],
-            right=self._reach[1],
-            chunk=self._chunk,
-            scale=spec.softmax_scale * call.k_scale,
-            softcap=spec.softcap or 1.0,
-            v_scale=call.v_scale,
-        )
-        return Job(problem, static, sequences, rows * static.group, keys)
+        rows = max(1, -(-programs // GRID_WIDTH))
+        self._kernel, self._options, self._keeps = kernel, options, keeps
+        self.grid = -(-programs // rows), rows, 1
+        self._compiled: Callable[..., None] | None = None
 
-    def run(self, kernel: Any, job: Job, grid: Any, *arguments: Any) -> None:
-        """`grid` is a function of the `Static`. A tile that the card cannot hold gives way to a smaller one."""
-        key = (kernel, job.static)
+    def __call__(self, *arguments: Any) -> None:
+        """Only the first call goes through Triton's own look-up, which takes longer than all else on the host."""
+        if self._compiled is not None:
+            self._compiled(*arguments)
+        elif self.grid[0] and (compiled := self.through_triton(arguments, only_compile=False)) and self._keeps:
+            self._compiled = compiled[self.grid]
+
+    def through_triton(self, arguments: tuple[Any, ...], only_compile: bool) -> Any:
+        """The compiled kernel, or None in the interpreter."""
+        return self._kernel.run(*arguments, grid=self.grid, warmup=only_compile, **self._options, enable_fp_fusion=True)
+
+
+class Card:
+    """What one layer's launches know about their device."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self._tiles: dict[tuple[str, Static], Tile] = {}
+        # Left to itself, ptxas gives small float32 tiles 64 registers and spills the rest.
+        self._options = {"maxnreg": 255} if setup.platform.sm and setup.spec.dtype == "float32" else {}
+
+    @cached_property
+    def processors(self) -> int:
+        return int(self._properties.multi_processor_count) if self._properties else 4
+
+    @cached_property
+    def l2_bytes(self) -> int:
+        return int(self._properties.L2_cache_size) if self._properties else 1 << 16
+
+    @cached_property
+    def _properties(self) -> Any:
+        platform = self.setup.platform
+        return None if platform.kind == "cpu" else torch.cuda.get_device_properties(platform.device)
+
+    def tile(self, role: str, static: Static) -> Tile:
+        if (role, static) not in self._tiles:
+            self._tiles[role, static] = tile_for(role, self.setup, static)
+        return self._tiles[role, static]
+
+    def with_fitting_tile(self, role: str, static: Static, run: Callable[[Tile], T]) -> T:
+        """A tile that the card cannot hold gives way to a smaller one, for later calls too."""
         while True:
-            tile, static = self._tiles.get(key) or self._use(key, tile_for(kernel.__name__, self._setup, job.static))
+            tile = self.tile(role, static)
             try:
-                return self.launch(
-                    kernel, grid(static), job.problem, *arguments, static, **tile.options, **self._options
-                )
+                return run(tile)
             except OutOfResources as error:
                 if (smaller := tile.smaller()) is None:
                     raise
-                log.info("triton's %s tile %s does not fit (%s); trying %s", kernel.__name__, tile, error, smaller)
-                self._use(key, smaller)
+                log.info("triton's %s %s does not fit (%s); trying %s", role, tile, error, smaller)
+                self._tiles[role, static] = smaller
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        kernel[grid](*arguments, **options, enable_fp_fusion=True)
+    def launch(self, kernel: Any, programs: int, tile: Tile | None = None) -> Launch:
+        options = {} if tile is None else {"num_warps": tile.warps, "num_stages": tile.stages} | self._options
+        # On ROCm, Triton also compiles for the size of each tensor's storage, which a signature does not hold.
+        return Launch(kernel, programs, options, keeps=self.setup.platform.kind != "rocm")
 
-    def _use(self, key: tuple[Any, Static], tile: Tile) -> tuple[Tile, Static]:
-        self._tiles[key] = found = tile, key[1]._replace(rows=tile.rows, keys=tile.keys)
-        return found
-
-
-def _view(tensor: Tensor, alignment: int) -> View:
-    strides = tensor.stride()
-    return View(tensor, *(opaque(strides[axis] // alignment) for axis in (0, -3, -2)))
-
-
-def _cache_strides(k: Tensor, v: Tensor) -> dict[str, Any]:
-    alignment = math.gcd(16 // k.element_size(), *k.stride()[:3], *v.stride()[:3])
-    return {"kv_alignment": alignment, "k_step": k.stride(3), "v_step": v.stride(3)}
+    def schedule(self, layout: Layout, work: Work, items: int, rereads: bool = True) -> Schedule:
+        """`rereads`: several tiles read the same keys, so it matters how many lanes' keys the L2 cache holds."""
+        spec, lanes = self.setup.spec, lanes_of(layout)
+        lane_bytes = max(1, layout.max_kv_len) * (spec.head_size + spec.head_size_v) * 2
+        together = max(1, min(lanes, self.l2_bytes // 2 // lane_bytes)) if rereads else lanes
+        numbers = work.tiles, work.splits, items, lanes, together if self.setup.options["interleave_heads"] else 1
+        return Schedule(work.shares, *map(opaque, numbers))
 
 
-def _mask_view(mask: Tensor, kv_len: int) -> View:
-    if mask.shape[3] != kv_len or (kv_len > 1 and mask.stride(3) != 1):
-        once = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
-        mask = once.expand(*once.shape[:3], kv_len).contiguous()
-    batch, head, token = (opaque(mask.stride(axis) if mask.shape[axis] > 1 else 0) for axis in range(3))
-    return View(mask.view(torch.uint8) if mask.dtype == torch.bool else mask, batch, token, head)
+def lanes_of(layout: Layout) -> int:
+    static = layout.static
+    return int(static.heads // static.group * (layout.sequences if static.form == "dense" else 1))
+
+
+class Forward:
+    """The launches of a forward pass, for all calls of one layout."""
+
+    def __init__(self, card: Card, layout: Layout, inputs: Inputs, tile: Tile, work: Work, short: bool) -> None:
+        static, lanes = layout.static._replace(rows=tile.rows, keys=tile.keys), lanes_of(layout)
+        self._layout, self._static = layout, static
+        self._attend = card.launch(forward.attend, work.tasks * lanes, tile)
+        self._tasks = card.schedule(layout, work, work.tasks, rereads=not short and work.splits == 1)
+
+        wanted = not short and uses_descriptors(card.setup, static)
+        k_map, v_map = (block_map(each, tile.keys) if wanted else None for each in (inputs.k, inputs.v))
+        self._maps = (k_map, v_map) if k_map and v_map else None
+
+        self._scratch = work.parts * lanes * tile.rows * (static.size_v + 1)
+        self._no_parts = inputs.q.new_empty(0, dtype=torch.float32)
+        rows_at_once = tile.rows // 16
+        tokens = 1 if static.selects else max(1, layout.max_q_len)
+        pieces = -(-min(tile.rows, tokens * static.group) // rows_at_once)
+        self._merge = card.launch(forward.merge, work.split_tiles * lanes * pieces)
+        self._split_tiles = card.schedule(layout, work, work.split_tiles, rereads=False)
+        self._merge_sizes = opaque(pieces), rows_at_once, static
+
+    def __call__(self, inputs: Inputs, out: Tensor, lse: Tensor | None) -> None:
+        problem = self._layout.problem(inputs)
+        parts = self._no_parts.new_empty(self._scratch) if self._scratch else self._no_parts
+        self._attend(problem, self._tasks, out, lse, parts, *self._descriptors(inputs), self._static)
+        if self._scratch:
+            self._merge(problem, self._split_tiles, out, lse, parts, *self._merge_sizes)
+
+    def compile(self, inputs: Inputs, out: Tensor, lse: Tensor | None) -> None:
+        problem, results = self._layout.problem(inputs), (out, lse, self._no_parts)
+        self._attend.through_triton((problem, self._tasks, *results, *self._descriptors(inputs), self._static), True)
+        self._merge.through_triton((problem, self._split_tiles, *results, *self._merge_sizes), True)
+
+    def _descriptors(self, inputs: Inputs) -> tuple[Any, Any]:
+        return (self._maps[0].of(inputs.k), self._maps[1].of(inputs.v)) if self._maps else (None, None)

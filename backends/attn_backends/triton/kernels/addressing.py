@@ -1,84 +1,85 @@
-"""From a program's number to its sequence, and from rows and keys to their values."""
+"""From a sequence's number to its lengths, and from rows and keys to their values."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from .problem import Problem, View, narrow, wide
+from .problem import MOST_ROWS, Axes, Problem, narrow, wide, within
 
 
 class Sequence(NamedTuple):
+    """One sequence, under one KV head."""
+
     index: tl.tensor
     kv_head: tl.tensor
-    #: Its first query and key, among all of the batch.
+    #: Its first query and key, among all of the batch. A paged sequence has no first key.
     q_start: tl.tensor
     kv_start: tl.tensor
     q_len: tl.tensor
     kv_len: tl.tensor
+    #: The softmax's scale, times the cache's.
+    scale: tl.tensor
 
 
 class Rows(NamedTuple):
     token: tl.tensor
     head: tl.tensor
-    #: Rows past the sequence's end repeat its last token, so that they can be loaded without a mask.
+    #: Rows past the end repeat the last token, so that they can be loaded without a mask.
     real: tl.tensor
     #: The row's place in a contiguous (tokens, heads) tensor.
     place: tl.tensor
 
 
 @triton.jit
-def find_block(
-    problem: Problem,
-    offsets: tl.tensor,
-    length: tl.tensor,
-    program: tl.tensor,
-    PER_TOKEN: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """A program's sequence, and its block there. On the packed forms, a sequence may get one block too many."""
-    if offsets is None:
-        blocks = tl.cdiv(narrow(length) * PER_TOKEN, BLOCK)
-        index, block = program // blocks, program % blocks
-    else:
-        # Sequence s starts at program (its first row // BLOCK + s), so a ragged batch launches no idle grid.
-        index, end = program * 0, narrow(problem.sequences)
-        while end - index > 1:
-            middle = (index + end) // 2
-            reached = tl.load(offsets + middle).to(tl.int64) * PER_TOKEN // BLOCK + middle <= program
-            index, end = tl.where(reached, middle, index), tl.where(reached, end, middle)
-        block = program - index - (tl.load(offsets + index).to(tl.int64) * PER_TOKEN // BLOCK).to(tl.int32)
-    return index, block
-
-
-@triton.jit
 def sequence_at(problem: Problem, index: tl.tensor, kv_head: tl.tensor, S: tl.constexpr) -> Sequence:
+    """Whatever the index tensors hold, the sequence lies within q, and within k or its row of the page table."""
+    step, outer = problem.step, index.to(tl.int64)
     if S.form == "dense":
-        q_len, kv_len = narrow(problem.q_len), narrow(problem.kv_len)
-        q_start, kv_start = index.to(tl.int64) * q_len, index.to(tl.int64) * kv_len
+        q_len, kv_len = narrow(step.tokens), narrow(step.keys)
+        q_start, kv_start = outer * q_len, outer * kv_len
     else:
-        q_start, kv_start = tl.load(problem.cu_seqlens_q + index), tl.load(problem.cu_seqlens_k + index)
-        q_len = tl.load(problem.cu_seqlens_q + index + 1) - q_start
-        kv_len = tl.load(problem.cu_seqlens_k + index + 1) - kv_start
-    return Sequence(index.to(tl.int64), kv_head, q_start.to(tl.int64), kv_start.to(tl.int64), q_len, kv_len)
+        q_start, q_len = _run_at(step.cu_seqlens_q + index, narrow(step.tokens), S.group)
+        if S.page_size:
+            kv_start, kv_len = outer * 0, within(tl.load(step.kv_lens + index), 0, narrow(step.keys))
+        else:
+            kv_start, kv_len = _run_at(step.cu_seqlens_k + index, narrow(step.keys), 1)
+    scale = problem.rules.scale * cache_scale(problem.inputs.k_scale, kv_head, S.k_scales)
+    return Sequence(outer, kv_head, q_start, kv_start, q_len, kv_len, scale)
 
 
 @triton.jit
-def rows_from(sequence: Sequence, first: tl.tensor, S: tl.constexpr) -> Rows:
-    row = first + tl.arange(0, S.rows)
-    token = tl.minimum(row // S.group, sequence.q_len - 1)
+def _run_at(offsets: tl.tensor, total: tl.tensor, PER_TOKEN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    start = within(tl.load(offsets), 0, total)
+    return start.to(tl.int64), tl.minimum(within(tl.load(offsets + 1), start, total) - start, MOST_ROWS // PER_TOKEN)
+
+
+@triton.jit
+def cache_scale(scale: tl.tensor, kv_head: tl.tensor, ENTRIES: tl.constexpr) -> tl.tensor:
+    return tl.load(scale + kv_head % ENTRIES).to(tl.float32) if ENTRIES else scale
+
+
+@triton.jit
+def rows_from(sequence: Sequence, first: tl.tensor, end: tl.tensor, COUNT: tl.constexpr, S: tl.constexpr) -> Rows:
+    row = first + tl.arange(0, COUNT)
+    token = tl.minimum(row // S.group, (end - 1) // S.group)
     head = sequence.kv_head * S.group + row % S.group
-    return Rows(token, head, row < sequence.q_len * S.group, (sequence.q_start + token) * S.heads + head)
+    return Rows(token, head, row < end, (sequence.q_start + token) * S.heads + head)
 
 
 @triton.jit
-def load_rows(starts: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+def load_rows(
+    starts: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr, STEP: tl.constexpr = 1, wanted: tl.tensor = None
+) -> tl.tensor:
+    """Padding, and the rows that are not `wanted`, are 0."""
     column = tl.arange(0, PADDED)[None, :]
-    offset = column if STEP == 1 else column.to(tl.int64) * STEP
-    if SIZE == PADDED:
-        values = tl.load(starts[:, None] + offset)
+    places = starts[:, None] + (column if STEP == 1 else column.to(tl.int64) * STEP)
+    if wanted is not None:
+        values = tl.load(places, mask=wanted[:, None] & (column < SIZE), other=0.0)
+    elif SIZE == PADDED:
+        values = tl.load(places)
     else:
-        values = tl.load(starts[:, None] + offset, mask=column < SIZE, other=0.0)
+        values = tl.load(places, mask=column < SIZE, other=0.0)
     return values
 
 
@@ -91,41 +92,70 @@ def store_rows(data: tl.tensor, place: tl.tensor, real: tl.tensor, values: tl.te
 
 
 @triton.jit
-def load_queries(problem: Problem, sequence: Sequence, rows: Rows, S: tl.constexpr) -> tl.tensor:
-    q = problem.q
+def query_starts(problem: Problem, sequence: Sequence, rows: Rows, S: tl.constexpr) -> tl.tensor:
+    strides = problem.strides.q
     outer = sequence.index if S.form == "dense" else sequence.q_start
-    base = q.data + outer * wide(q.outer) * S.q_alignment
-    offset = _times(rows.token, q.token, S) + _times(rows.head, q.head, S)
-    return load_rows(base + offset * S.q_alignment, S.size, S.padded, 1)
+    base = problem.inputs.q + outer * wide(strides.outer) * S.q_alignment
+    return base + (_times(rows.token, strides.token, S) + _times(rows.head, strides.head, S)) * S.q_alignment
 
 
 @triton.jit
-def load_keys(problem: Problem, sequence: Sequence, key: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """K and V, in the query's dtype."""
-    if S.page_size:
-        # Unsigned division needs no correction for the sign.
-        page, token = key.to(tl.uint32) // S.page_size, key.to(tl.uint32) % S.page_size
-        column = page.to(tl.int32) if S.table_step == 1 else page.to(tl.int64) * S.table_step
-        outer = tl.load(problem.page_table + sequence.index * wide(problem.table_stride) + column)
+def load_keys(
+    problem: Problem, sequence: Sequence, key: tl.tensor, S: tl.constexpr, wanted: tl.tensor = None
+) -> tuple[tl.tensor, tl.tensor]:
+    """K and V, in the query's dtype. Of a latent K, only the columns after V."""
+    inputs, strides = problem.inputs, problem.strides
+    outer, token = _slot(problem, sequence, key, S)
+    k_starts = _starts(inputs.k, strides.k, outer, token, sequence.kv_head, S)
+    if S.latent:
+        v_starts, k_starts = k_starts, k_starts + S.size_v * S.k_step
     else:
-        outer = sequence.index if S.form == "dense" else sequence.kv_start
-        token = key
-    k = load_rows(_starts(problem.k, outer, token, sequence.kv_head, S), S.size, S.padded, S.k_step)
-    v = load_rows(_starts(problem.v, outer, token, sequence.kv_head, S), S.size_v, S.padded_v, S.v_step)
+        v_starts = _starts(inputs.v, strides.v, outer, token, sequence.kv_head, S)
+    k = load_rows(k_starts, S.size, S.padded, S.k_step, wanted)
+    v = load_rows(v_starts, S.size_v, S.padded_v, S.v_step, wanted)
     if S.e4m3_bytes:
         k, v = _from_e4m3(k), _from_e4m3(v)
-    return k.to(problem.q.data.dtype.element_ty), v.to(problem.q.data.dtype.element_ty)
+    return k.to(inputs.q.dtype.element_ty), v.to(inputs.q.dtype.element_ty)
 
 
 @triton.jit
-def _starts(view: View, outer: tl.tensor, token: tl.tensor, head: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """What all rows share is summed apart, so that it leaves the loop."""
-    shared, offset = head * wide(view.head), _times(token, view.token, S)
+def copy_keys(
+    problem: Problem, sequence: Sequence, first: tl.tensor, k_map: tl.tensor, v_map: tl.tensor, S: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """One whole block of K and V, through tensor descriptors of (batch or pages, tokens, heads, head size)."""
+    outer, token = _slot(problem, sequence, first, S)
+    if S.form == "varlen":
+        outer, token = outer * 0, outer + token
+    at = [outer.to(tl.int32), token.to(tl.int32), sequence.kv_head, 0]
+    return k_map.load(at).reshape(S.keys, S.padded), v_map.load(at).reshape(S.keys, S.padded_v)
+
+
+@triton.jit
+def _slot(problem: Problem, sequence: Sequence, key: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A key's place along the outer axis, and along the tokens."""
+    step = problem.step
     if S.page_size:
-        offset += _times(outer, view.outer, S)
+        # Unsigned division needs no correction for the sign, and an unsigned minimum catches negative ids too.
+        page, token = key.to(tl.uint32) // S.page_size, key.to(tl.uint32) % S.page_size
+        column = page.to(tl.int32) if S.table_step == 1 else page.to(tl.int64) * S.table_step
+        given = tl.load(step.page_table + sequence.index * wide(step.table_stride) + column)
+        outer = tl.minimum(given.to(tl.uint32), (wide(step.pages) - 1).to(tl.uint32))
     else:
-        shared += outer * wide(view.outer)
-    return view.data + shared * S.kv_alignment + offset * S.kv_alignment
+        outer, token = sequence.index if S.form == "dense" else sequence.kv_start, key
+    return outer, token
+
+
+@triton.jit
+def _starts(
+    data: tl.tensor, strides: Axes, outer: tl.tensor, token: tl.tensor, head: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """What all rows share is summed apart, so that it leaves the loop."""
+    shared, offset = head * wide(strides.head), _times(token, strides.token, S)
+    if S.page_size:
+        offset += _times(outer, strides.outer, S)
+    else:
+        shared += outer * wide(strides.outer)
+    return data + shared * S.kv_alignment + offset * S.kv_alignment
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """The backward kernels. Each gradient has one program that sums it in a fixed order, so no atomics are needed.
 
-With weights w and their gradient g = grad_out . v, a score's gradient is w * (g - delta), where a row's delta
-is grad_out . out, less the gradient of its LSE.
+With weights w and their gradient g = grad_out . v (times dropout's factor), a score's gradient is
+w * (g - delta), where a row's delta is grad_out . out, less the gradient of its LSE.
 """
 
 from typing import NamedTuple
@@ -9,10 +9,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .addressing import find_block, load_keys, load_queries, load_rows, rows_from, sequence_at, store_rows
-from .forward import keys_in_reach, query_tile
+from .addressing import Sequence, load_keys, load_rows, query_starts, rows_from, store_rows
 from .problem import Problem
-from .scoring import LOG2_E, Span, blocks_of, dot, loadable, past_gap, reach_of, score_unit, scores
+from .scoring import LOG2_E, Span, blocks_of, dot, kept, loadable, past_gap, reach_of, score_unit, scores
+from .tasks import Schedule, find_block
 
 
 class Saved(NamedTuple):
@@ -27,22 +27,23 @@ class Saved(NamedTuple):
 
 
 @triton.jit
-def query_gradients(problem: Problem, saved: Saved, grad_q: tl.tensor, S: tl.constexpr) -> None:
-    """The grid is (tiles of rows, KV heads)."""
-    sequence, first_row = query_tile(problem, S)
-    if first_row < sequence.q_len * S.group:
-        rows = rows_from(sequence, first_row, S)
-        span = keys_in_reach(problem, sequence, first_row, S)
+def query_gradients(problem: Problem, schedule: Schedule, saved: Saved, grad_q: tl.tensor, S: tl.constexpr) -> None:
+    """An item is a tile of rows."""
+    sequence, first_row, busy = find_block(problem, schedule, problem.step.cu_seqlens_q, S.group, S.rows, S)
+    if busy & (first_row < sequence.q_len * S.group):
+        end_row = tl.minimum(first_row + S.rows, sequence.q_len * S.group)
+        rows = rows_from(sequence, first_row, end_row, S.rows, S)
+        span = reach_of(problem, sequence, first_row // S.group, (end_row - 1) // S.group, False, S)
         lse = tl.load(saved.lse + rows.place)
-        grad_out = load_rows(saved.grad_out + rows.place * S.size_v, S.size_v, S.padded_v, 1)
-        out = load_rows(saved.out + rows.place * S.size_v, S.size_v, S.padded_v, 1)
+        grad_out = load_rows(saved.grad_out + rows.place * S.size_v, S.size_v, S.padded_v)
+        out = load_rows(saved.out + rows.place * S.size_v, S.size_v, S.padded_v)
         delta = tl.sum(out.to(tl.float32) * grad_out.to(tl.float32), 1)
         if saved.grad_lse is not None:
             delta -= tl.load(saved.grad_lse + rows.place)
         delta = tl.where(lse == -float("inf"), 0, delta)
         tl.store(saved.delta + rows.place, delta, mask=rows.real)
 
-        q, shift = load_queries(problem, sequence, rows, S), _shift(lse)
+        q, shift = load_rows(query_starts(problem, sequence, rows, S), S.size, S.padded), _shift(lse)
         total = tl.full((S.rows, S.padded), 0, tl.float32)
         for edge in tl.static_range(2):
             start, end, inner, gap = blocks_of(span, edge, S.keys)
@@ -52,18 +53,20 @@ def query_gradients(problem: Problem, saved: Saved, grad_q: tl.tensor, S: tl.con
                     k, v = load_keys(problem, sequence, loadable(key, span, edge), S)
                     dots, token, head = dot(q, tl.trans(k), None), rows.token[:, None], rows.head[:, None]
                     score, derivative = scores(problem, sequence, dots, token, head, key[None, :], edge, S)
-                    weight = _weights(problem, score, shift[:, None], S)
-                    grad_score = weight * (dot(grad_out, tl.trans(v), None) - delta[:, None]) * derivative
+                    weight = _weights(sequence, score, shift[:, None], S)
+                    grad_weight = dot(grad_out, tl.trans(v), None)
+                    if S.dropout:
+                        grad_weight *= _dropout(problem, rows.place[:, None], key[None, :])
+                    grad_score = weight * (grad_weight - delta[:, None]) * derivative
                     total = dot(grad_score.to(k.dtype), k, total)
-        store_rows(grad_q, rows.place, rows.real, total * problem.scale, S.size)
+        store_rows(grad_q, rows.place, rows.real, total * sequence.scale, S.size)
 
 
 @triton.jit
-def key_gradients(problem: Problem, saved: Saved, grad_k: tl.tensor, grad_v: tl.tensor, S: tl.constexpr) -> None:
-    """The grid is (tiles of keys, KV heads). Scores lie keys first, so that no product needs them transposed."""
-    index, block = find_block(problem, problem.cu_seqlens_k, problem.kv_len, tl.program_id(0), 1, S.keys)
-    sequence, first_key = sequence_at(problem, index, tl.program_id(1), S), block * S.keys
-    if first_key < sequence.kv_len:
+def key_gradients(problem: Problem, schedule: Schedule, saved: Saved, grad_k: tl.tensor, grad_v: tl.tensor, S: tl.constexpr) -> None:
+    """An item is a tile of keys. Scores lie keys first, so that no product needs them transposed."""
+    sequence, first_key, busy = find_block(problem, schedule, problem.step.cu_seqlens_k, 1, S.keys, S)
+    if busy & (first_key < sequence.kv_len):
         key, last_key = first_key + tl.arange(0, S.keys), tl.minimum(first_key + S.keys, sequence.kv_len) - 1
         k, v = load_keys(problem, sequence, tl.minimum(key, last_key), S)
         tokens = reach_of(problem, sequence, first_key, last_key, True, S)
@@ -74,21 +77,31 @@ def key_gradients(problem: Problem, saved: Saved, grad_k: tl.tensor, grad_v: tl.
             start, end, inner, gap = blocks_of(span, edge, S.rows)
             if start < end:
                 for at in range(start, end, S.rows):
-                    rows = rows_from(sequence, tl.multiple_of(past_gap(at, inner, gap, edge), tl.constexpr(S.rows)), S)
-                    q = load_queries(problem, sequence, rows, S)
-                    grad_out = load_rows(saved.grad_out + rows.place * S.size_v, S.size_v, S.padded_v, 1)
+                    first_row = tl.multiple_of(past_gap(at, inner, gap, edge), tl.constexpr(S.rows))
+                    rows = rows_from(sequence, first_row, sequence.q_len * S.group, S.rows, S)
+                    q = load_rows(query_starts(problem, sequence, rows, S), S.size, S.padded)
+                    grad_out = load_rows(saved.grad_out + rows.place * S.size_v, S.size_v, S.padded_v)
                     lse = tl.load(saved.lse + rows.place, mask=rows.real, other=-float("inf"))
                     delta = tl.load(saved.delta + rows.place)
                     dots, token, head = dot(k, tl.trans(q), None), rows.token[None, :], rows.head[None, :]
                     score, derivative = scores(problem, sequence, dots, token, head, key[:, None], edge, S)
-                    weight = _weights(problem, score, _shift(lse)[None, :], S)
-                    total_v = dot(weight.to(q.dtype), grad_out, total_v)
-                    grad_score = weight * (dot(v, tl.trans(grad_out), None) - delta[None, :]) * derivative
+                    weight = _weights(sequence, score, _shift(lse)[None, :], S)
+                    factor = 1.0
+                    if S.dropout:
+                        factor = _dropout(problem, rows.place[None, :], key[:, None])
+                    total_v = dot((weight * factor).to(q.dtype), grad_out, total_v)
+                    grad_score = weight * (dot(v, tl.trans(grad_out), None) * factor - delta[None, :]) * derivative
                     total_k = dot(grad_score.to(q.dtype), q, total_k)
 
         place = (sequence.kv_start + key) * (S.heads // S.group) + sequence.kv_head
-        store_rows(grad_k, place, key <= last_key, total_k * problem.scale, S.size)
+        store_rows(grad_k, place, key <= last_key, total_k * sequence.scale, S.size)
         store_rows(grad_v, place, key <= last_key, total_v, S.size_v)
+
+
+@triton.jit
+def _dropout(problem: Problem, place: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """What the forward pass multiplied each weight by."""
+    return tl.where(kept(problem, tl.load(problem.inputs.noise + place), key), problem.rules.boost, 0.0)
 
 
 @triton.jit
@@ -98,7 +111,7 @@ def _shift(lse: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _weights(problem: Problem, score: tl.tensor, shift: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    logit = score * score_unit(problem, S) - shift
+def _weights(sequence: Sequence, score: tl.tensor, shift: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    logit = score * score_unit(sequence, S) - shift
     # Under a mask of -1e38, the LSE's rounding error alone would overflow.
     return tl.exp2(tl.minimum(logit, 0) if S.mask == "additive" else logit)

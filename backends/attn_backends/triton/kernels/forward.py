@@ -1,116 +1,135 @@
 """The forward kernels: FlashAttention-2's online softmax, and flash-decoding's split over keys."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from .addressing import (
-    Rows,
-    Sequence,
-    find_block,
-    load_keys,
-    load_queries,
-    load_rows,
-    rows_from,
-    sequence_at,
-    store_rows,
-)
-from .problem import Problem, narrow
-from .scoring import LN_2, LOG2_E, Span, blocks_of, dot, loadable, past_gap, reach_of, score_unit, scores
+from .addressing import Rows, cache_scale, copy_keys, load_keys, load_rows, query_starts, rows_from, store_rows
+from .problem import Problem, narrow, wide
+from .scoring import LN_2, LOG2_E, Span, blocks_of, dot, kept, loadable, past_gap, reach_of, score_unit, scores
+from .tasks import SPLIT_TILES, TASKS, Schedule, Task, find_task, program_number
+
+
+class Queries(NamedTuple):
+    rows: Rows
+    #: The columns that meet K, and those that meet a latent row's V.
+    for_k: tl.tensor
+    for_v: tl.tensor
+    noise: tl.tensor
+
+
+class Softmax(NamedTuple):
+    """By row: the largest logit so far, and the sums of the weights and of the weighted values, relative to it."""
+
+    peak: tl.tensor
+    total: tl.tensor
+    result: tl.tensor
 
 
 @triton.jit
-def query_tile(problem: Problem, S: tl.constexpr) -> tuple[Sequence, tl.tensor]:
-    """This program's sequence and first row. Late rows see the most keys, so they start first."""
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    index, block = find_block(problem, problem.cu_seqlens_q, problem.q_len, program, S.group, S.rows)
-    return sequence_at(problem, index, tl.program_id(1), S), block * S.rows
+def attend(
+    problem: Problem,
+    schedule: Schedule,
+    out: tl.tensor,
+    lse: tl.tensor,
+    parts: tl.tensor,
+    k_map: tl.tensor,
+    v_map: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """A tile of rows over a share of its keys. Where that is all of them, the result is final."""
+    task = find_task(problem, schedule, program_number(), TASKS, S)
+    if task.first_row < task.end_row:
+        inputs, rows = problem.inputs, rows_from(task.sequence, task.first_row, task.end_row, S.rows, S)
+        queries = _load_queries(problem, task, rows, S)
+        span = reach_of(problem, task.sequence, task.first_row // S.group, (task.end_row - 1) // S.group, False, S)
+        # A sink is a first key whose value is zero. Without one, the total of 1 decays to 0 at the first block.
+        peak = tl.full((S.rows,), -float("inf"), tl.float32)
+        if inputs.sinks is not None:
+            peak = tl.where(task.split == 0, tl.load(inputs.sinks + rows.head).to(tl.float32) * LOG2_E, peak)
+        softmax = Softmax(peak, tl.full((S.rows,), 1, tl.float32), tl.full((S.rows, S.padded_v), 0, tl.float32))
+        if not S.selects:
+            softmax = _over_span(problem, task, queries, span, softmax, k_map, v_map, S)
+        else:
+            softmax = _over_selected(problem, task, queries, span, softmax, S)
 
-
-@triton.jit
-def keys_in_reach(problem: Problem, sequence: Sequence, first_row: tl.tensor, S: tl.constexpr) -> Span:
-    last_token = tl.minimum((first_row + S.rows - 1) // S.group, sequence.q_len - 1)
-    return reach_of(problem, sequence, first_row // S.group, last_token, False, S)
-
-
-@triton.jit
-def attend(problem: Problem, out: tl.tensor, lse: tl.tensor, S: tl.constexpr) -> None:
-    """Dense, varlen and paged prefill. The grid is (tiles of rows, KV heads)."""
-    sequence, first_row = query_tile(problem, S)
-    if first_row < sequence.q_len * S.group:
-        rows = rows_from(sequence, first_row, S)
-        span = keys_in_reach(problem, sequence, first_row, S)
-        result, log_total = _attend_span(problem, sequence, rows, span, True, S)
-        store_rows(out, rows.place, rows.real, result, S.size_v)
-        if lse is not None:
-            tl.store(lse + rows.place, log_total * LN_2, mask=rows.real)
-
-
-@triton.jit
-def decode(problem: Problem, parts: tl.tensor, part_lses: tl.tensor, least_keys: tl.tensor, S: tl.constexpr) -> None:
-    """One query's whole group over a share of its keys. The grid is (requests x tiles of a group, KV heads, splits)."""
-    tiles: tl.constexpr = (S.group + S.rows - 1) // S.rows
-    split, splits = tl.program_id(2), tl.num_programs(2)
-    sequence = sequence_at(problem, tl.program_id(0) // tiles, tl.program_id(1), S)
-    rows = rows_from(sequence, tl.program_id(0) % tiles * S.rows, S)
-    whole = keys_in_reach(problem, sequence, tl.program_id(0) * 0, S)
-
-    # Shares follow the request's own length, which under a CUDA graph only the device knows.
-    start = whole.first // S.keys * S.keys
-    share = tl.cdiv(tl.maximum(tl.cdiv(whole.end - start, splits), narrow(least_keys)), S.keys) * S.keys
-    first = tl.maximum(start + split * share, whole.first)
-    end = tl.minimum(start + (split + 1) * share, whole.end)
-    place = rows.place * splits + split
-    if (first < end) | (split == 0):
-        result, log_total = _attend_span(problem, sequence, rows, Span(first, end, first, end), split == 0, S)
-        store_rows(parts, place, rows.real, result, S.size_v)
-        tl.store(part_lses + place, log_total, mask=rows.real)
-    else:
-        tl.store(part_lses + place, -float("inf"), mask=rows.real)
+        factor = cache_scale(inputs.v_scale, task.sequence.kv_head, S.v_scales)
+        if S.dropout:
+            factor *= problem.rules.boost
+        result, log_total = _normalised(softmax, factor)
+        if task.splits == 1:
+            _store_final(out, lse, rows, result, log_total, S)
+        else:
+            part, row = parts + task.part.to(tl.int64) * (S.rows * (S.size_v + 1)), tl.arange(0, S.rows)
+            store_rows(part, row, rows.real, result, S.size_v)
+            tl.store(part + S.rows * S.size_v + row, log_total, mask=rows.real)
 
 
 @triton.jit
 def merge(
-    parts: tl.tensor,
-    part_lses: tl.tensor,
+    problem: Problem,
+    schedule: Schedule,
     out: tl.tensor,
     lse: tl.tensor,
-    splits: tl.tensor,
-    SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
+    parts: tl.tensor,
+    pieces: tl.tensor,
+    ROWS: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
-    """Joins one row's splits, 16 at a time. The grid is (requests x heads)."""
-    row, count = tl.program_id(0).to(tl.int64), narrow(splits)
-    peak = tl.full((1,), -float("inf"), tl.float32)
-    total, result = tl.full((1,), 0, tl.float32), tl.full((1, PADDED), 0, tl.float32)
-    for start in range(0, count, 16):
-        split = start + tl.arange(0, 16)
-        logit = tl.load(part_lses + row * count + split, mask=split < count, other=-float("inf"))
-        # A split without keys has written no values. The first always has, and stands in with weight 0.
-        written = tl.where(logit == -float("inf"), 0, split)
-        values = load_rows(parts + (row * count + written) * SIZE, SIZE, PADDED, 1)
-        weight, decay, peak = _weigh(logit[None, :], 1.0, peak, True)
-        total = total * decay + tl.sum(weight, 1)
-        result = result * decay[:, None] + tl.sum(tl.trans(weight) * values, 0)[None, :]
-
-    total = tl.where(total == 0, 1, total)
-    place = row + tl.arange(0, 1)
-    store_rows(out, place, place >= 0, result / total[:, None], SIZE)
-    if lse is not None:
-        tl.store(lse + place, (peak + tl.log2(total)) * LN_2)
+    """Joins the splits of a tile, whose rows go to `pieces` programs. A part is its rows' results, and their LSEs."""
+    at_once: tl.constexpr = 16 // ROWS if ROWS < 4 else 4
+    program = program_number()
+    task, first = find_task(problem, schedule, program // narrow(pieces), SPLIT_TILES, S), program % narrow(pieces) * ROWS
+    if task.first_row + first < task.end_row:
+        rows = rows_from(task.sequence, task.first_row + first, task.end_row, ROWS, S)
+        row, column = (first + tl.arange(0, ROWS))[:, None], tl.arange(0, S.padded_v)[None, None, :]
+        peak, total = tl.full((ROWS,), -float("inf"), tl.float32), tl.full((ROWS,), 0, tl.float32)
+        result = tl.full((ROWS, S.padded_v), 0, tl.float32)
+        for start in range(0, task.splits, at_once):
+            split = (start + tl.arange(0, at_once))[None, :]
+            part = parts + (task.part + split * task.part_step).to(tl.int64) * (S.rows * (S.size_v + 1))
+            written = rows.real[:, None] & (split < task.splits)
+            logit = tl.load(part + S.rows * S.size_v + row, mask=written, other=-float("inf"))
+            places = (part + row * S.size_v)[:, :, None] + column
+            values = tl.load(places, mask=written[:, :, None] & (column < S.size_v), other=0.0)
+            weight, decay, peak = _weigh(logit, 1.0, peak, True)
+            total = total * decay + tl.sum(weight, 1)
+            result = result * decay[:, None] + tl.sum(weight[:, :, None] * values, 1)
+        result, log_total = _normalised(Softmax(peak, total, result), 1.0)
+        _store_final(out, lse, rows, result, log_total, S)
 
 
 @triton.jit
-def _attend_span(
-    problem: Problem, sequence: Sequence, rows: Rows, span: Span, with_sinks: tl.tensor, S: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The rows' output over the span's keys, and their log-sum-exp in base 2."""
-    q = load_queries(problem, sequence, rows, S)
-    # A sink is a first key whose value is zero. Without one, the total of 1 decays to 0 at the first block.
-    peak = tl.full((S.rows,), -float("inf"), tl.float32)
-    if problem.sinks is not None:
-        peak = tl.where(with_sinks, tl.load(problem.sinks + rows.head).to(tl.float32) * LOG2_E, peak)
-    total, result = tl.full((S.rows,), 1, tl.float32), tl.full((S.rows, S.padded_v), 0, tl.float32)
+def _load_queries(problem: Problem, task: Task, rows: Rows, S: tl.constexpr) -> Queries:
+    starts = query_starts(problem, task.sequence, rows, S)
+    for_k = load_rows(starts + S.size_v if S.latent else starts, S.size, S.padded)
+    for_v = load_rows(starts, S.size_v, S.padded_v) if S.latent else 0
+    noise = tl.load(problem.inputs.noise + rows.place)[:, None] if S.dropout else 0
+    return Queries(rows, for_k, for_v, noise)
 
+
+@triton.jit
+def _share(task: Task, first: tl.tensor, end: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The task's part of a run of keys, in whole blocks. It follows the lengths that the device finds."""
+    start = first // S.keys * S.keys
+    size = tl.cdiv(tl.maximum(end - start, 0), task.splits * S.keys) * S.keys
+    return tl.maximum(start + task.split * size, first), tl.minimum(start + (task.split + 1) * size, end)
+
+
+@triton.jit
+def _over_span(
+    problem: Problem,
+    task: Task,
+    queries: Queries,
+    whole: Span,
+    softmax: Softmax,
+    k_map: tl.tensor,
+    v_map: tl.tensor,
+    S: tl.constexpr,
+) -> Softmax:
+    own_first, own_end = _share(task, whole.first, whole.end, S)
+    span = Span(own_first, own_end, whole.inner, whole.inner_end)
     for edge in tl.static_range(2):
         start, end, inner, gap = blocks_of(span, edge, S.keys)
         # Around a loop that may not run, ptxas would otherwise serialise Hopper's matrix instructions.
@@ -118,17 +137,60 @@ def _attend_span(
             for at in range(start, end, S.keys):
                 # Before Triton 3.8 a field of S is a plain int, which multiple_of does not take.
                 key = tl.multiple_of(past_gap(at, inner, gap, edge), tl.constexpr(S.keys)) + tl.arange(0, S.keys)
-                k, v = load_keys(problem, sequence, loadable(key, span, edge), S)
-                dots = dot(q, tl.trans(k), None)
-                score, _ = scores(
-                    problem, sequence, dots, rows.token[:, None], rows.head[:, None], key[None, :], edge, S
-                )
-                weight, decay, peak = _weigh(score, score_unit(problem, S), peak, edge or S.mask != "")
-                total = total * decay + tl.sum(weight, 1)
-                result = dot(weight.to(v.dtype), v, result * decay[:, None])
+                # A descriptor copies a whole block, and one at an edge may reach into slots that hold NaN.
+                if k_map is None or edge:
+                    k, v = load_keys(problem, task.sequence, loadable(key, span, edge), S)
+                else:
+                    k, v = copy_keys(problem, task.sequence, at, k_map, v_map, S)
+                softmax = _absorb(problem, task, queries, key, None, k, v, softmax, edge, S)
+    return softmax
 
-    total = tl.where(total == 0, 1, total)
-    return result * (problem.v_scale / total)[:, None], peak + tl.log2(total)
+
+@triton.jit
+def _over_selected(
+    problem: Problem, task: Task, queries: Queries, span: Span, softmax: Softmax, S: tl.constexpr
+) -> Softmax:
+    sequence, strides = task.sequence, problem.strides.key_indices
+    outer = sequence.index if S.form == "dense" else sequence.q_start
+    own = problem.inputs.key_indices + outer * wide(strides.outer) + task.first_row // S.group * wide(strides.token)
+    start, end = _share(task, task.split * 0, tl.where(span.first < span.end, narrow(problem.step.selected), 0), S)
+    if start < end:
+        for at in range(start, end, S.keys):
+            entry = at + tl.arange(0, S.keys)
+            given = tl.load(own + entry, mask=entry < end, other=-1)
+            # This hides the padding, and also any index past the request.
+            wanted = (given >= span.first) & (given < span.end)
+            key = tl.where(wanted, given, span.first).to(tl.int32)
+            k, v = load_keys(problem, sequence, key, S, wanted)
+            softmax = _absorb(problem, task, queries, key, wanted, k, v, softmax, True, S)
+    return softmax
+
+
+@triton.jit
+def _absorb(
+    problem: Problem,
+    task: Task,
+    queries: Queries,
+    key: tl.tensor,
+    wanted: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    softmax: Softmax,
+    EDGE: tl.constexpr,
+    S: tl.constexpr,
+) -> Softmax:
+    """Adds one block of keys."""
+    rows, dots = queries.rows, dot(queries.for_k, tl.trans(k), None)
+    if S.latent:
+        dots = dot(queries.for_v, tl.trans(v), dots)
+    score, _ = scores(problem, task.sequence, dots, rows.token[:, None], rows.head[:, None], key[None, :], EDGE, S)
+    if wanted is not None:
+        score = tl.where(wanted[None, :], score, -float("inf"))
+    weight, decay, peak = _weigh(score, score_unit(task.sequence, S), softmax.peak, EDGE or S.mask != "")
+    total = softmax.total * decay + tl.sum(weight, 1)
+    if S.dropout:
+        weight = tl.where(kept(problem, queries.noise, key[None, :]), weight, 0)
+    return Softmax(peak, total, dot(weight.to(v.dtype), v, softmax.result * decay[:, None]))
 
 
 @triton.jit
@@ -140,3 +202,19 @@ def _weigh(
     # A row that has seen no key yet would subtract infinity from itself.
     shift = tl.where(new_peak == -float("inf"), 0, new_peak) if MAY_BE_EMPTY else new_peak
     return tl.exp2(score * unit - shift[:, None]), tl.exp2(peak - shift), new_peak
+
+
+@triton.jit
+def _normalised(softmax: Softmax, factor: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The rows' output, and their log-sum-exp in base 2."""
+    total = tl.where(softmax.total == 0, 1, softmax.total)
+    return softmax.result * (factor / total)[:, None], softmax.peak + tl.log2(total)
+
+
+@triton.jit
+def _store_final(
+    out: tl.tensor, lse: tl.tensor, rows: Rows, result: tl.tensor, log_total: tl.tensor, S: tl.constexpr
+) -> None:
+    store_rows(out, rows.place, rows.real, result, S.size_v)
+    if lse is not None:
+        tl.store(lse + rows.place, log_total * LN_2, mask=rows.real)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .addressing import Sequence
-from .problem import Problem, narrow, wide
+from .problem import Problem, narrow, wide, within
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
@@ -29,21 +29,21 @@ def reach_of(
     shift = sequence.kv_len - sequence.q_len
     if OF_KEYS:
         low, high, total = low - shift, high - shift, sequence.q_len
-        before, after = narrow(problem.right), narrow(problem.left)
+        before, after = narrow(problem.rules.right), narrow(problem.rules.left)
     else:
         low, high, total = low + shift, high + shift, sequence.kv_len
-        before, after = narrow(problem.left), narrow(problem.right)
+        before, after = narrow(problem.rules.left), narrow(problem.rules.right)
     first, inner, end, inner_end = total * 0, total * 0, total, total
     if S.has_right if OF_KEYS else S.has_left:
-        first, inner = _within(low - before, 0, total), _within(high - before, 0, total)
+        first, inner = within(low - before, 0, total), within(high - before, 0, total)
     if S.has_left if OF_KEYS else S.has_right:
-        end, inner_end = _within(high + after + 1, 0, total), _within(low + after + 1, 0, total)
+        end, inner_end = within(high + after + 1, 0, total), within(low + after + 1, 0, total)
     if S.has_chunk:
         # Chunks are runs of positions, which tokens are `shift` behind.
-        behind, size = shift if OF_KEYS else 0, narrow(problem.chunk)
+        behind, size = shift if OF_KEYS else 0, narrow(problem.rules.chunk)
         lowest, highest = _chunk_start(low + behind, size) - behind, _chunk_start(high + behind, size) - behind
-        first, inner = _within(lowest, first, total), _within(highest, inner, total)
-        end, inner_end = _within(highest + size, 0, end), _within(lowest + size, 0, inner_end)
+        first, inner = within(lowest, first, total), within(highest, inner, total)
+        end, inner_end = within(highest + size, 0, end), within(lowest + size, 0, inner_end)
     return Span(first, end, inner, inner_end)
 
 
@@ -74,13 +74,13 @@ def past_gap(at: tl.tensor, inner: tl.tensor, gap: tl.tensor, EDGE: tl.constexpr
 @triton.jit
 def loadable(key: tl.tensor, span: Span, EDGE: tl.constexpr) -> tl.tensor:
     """Keys outside the span repeat its ends. Their own slots may hold NaN, which a weight of 0 would not hide."""
-    return _within(key, span.first, span.end - 1) if EDGE else key
+    return within(key, span.first, span.end - 1) if EDGE else key
 
 
 @triton.jit
-def score_unit(problem: Problem, S: tl.constexpr) -> tl.tensor:
+def score_unit(sequence: Sequence, S: tl.constexpr) -> tl.tensor:
     """What turns a result of `scores` into a base-2 logit."""
-    return problem.scale * LOG2_E if S.folded else 1.0
+    return sequence.scale * LOG2_E if S.folded else 1.0
 
 
 @triton.jit
@@ -98,18 +98,18 @@ def scores(
     position = token + (sequence.kv_len - sequence.q_len)
     score, derivative = dots, 1.0
     if S.has_softcap:
-        capped = _tanh(dots * (problem.scale / problem.softcap))
-        score, derivative = capped * (problem.softcap * LOG2_E), 1 - capped * capped
+        capped = _tanh(dots * (sequence.scale / problem.rules.softcap))
+        score, derivative = capped * (problem.rules.softcap * LOG2_E), 1 - capped * capped
     elif not S.folded:
-        score = dots * (problem.scale * LOG2_E)
-    if problem.slopes is not None:
-        slope = tl.load(problem.slopes + head).to(tl.float32) * LOG2_E
+        score = dots * (sequence.scale * LOG2_E)
+    if problem.inputs.slopes is not None:
+        slope = tl.load(problem.inputs.slopes + head).to(tl.float32) * LOG2_E
         score -= slope * tl.abs(position - key).to(tl.float32)
 
     if S.mask != "":
-        mask = problem.mask
+        mask = problem.strides.mask
         row = sequence.index * wide(mask.outer) + token * wide(mask.token) + head * wide(mask.head)
-        given = tl.load(mask.data + row + key, mask=key < sequence.kv_len, other=0)
+        given = tl.load(problem.inputs.mask + row + key, mask=key < sequence.kv_len, other=0)
         if S.mask == "boolean":
             score = tl.where(given != 0, score, -float("inf"))
         else:
@@ -119,25 +119,37 @@ def scores(
 
     if EDGE:
         last = sequence.kv_len - 1
-        visible = key <= (tl.minimum(position + narrow(problem.right), last) if S.has_right else last)
+        visible = key <= (tl.minimum(position + narrow(problem.rules.right), last) if S.has_right else last)
         if S.has_left:
-            visible &= key >= position - narrow(problem.left)
+            visible &= key >= position - narrow(problem.rules.left)
         if S.has_chunk:
-            start = _chunk_start(position, narrow(problem.chunk))
-            visible &= (key >= start) & (key < start + narrow(problem.chunk))
+            start = _chunk_start(position, narrow(problem.rules.chunk))
+            visible &= (key >= start) & (key < start + narrow(problem.rules.chunk))
         score = tl.where(visible, score, -float("inf"))
     return score, derivative
+
+
+@triton.jit
+def kept(problem: Problem, noise: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """Which weights survive dropout: a hash of the key, under its row's random bits, whatever the tile.
+
+    Philox would take five times the instructions for each score.
+    """
+    bits = tl.add(_product(key.to(tl.uint32), 0x9E3779B1), noise.to(tl.uint32), sanitize_overflow=False)
+    bits = _product(bits ^ (bits >> 16), 0x85EBCA6B)
+    bits = _product(bits ^ (bits >> 13) ^ (noise >> 32).to(tl.uint32), 0xC2B2AE35)
+    return bits >= wide(problem.rules.threshold).to(tl.uint32)
+
+
+@triton.jit
+def _product(bits: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
+    return tl.mul(bits, tl.full((), FACTOR, tl.uint32), sanitize_overflow=False)
 
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     # By default, float32 inputs would be rounded to TF32.
     return tl.dot(a, b, total, input_precision="ieee" if a.dtype == tl.float32 else None)
-
-
-@triton.jit
-def _within(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(value, low), high)
 
 
 @triton.jit
