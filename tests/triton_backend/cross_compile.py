@@ -135,7 +135,7 @@ def _measure(compiled):
                 serialised = machine_code.count("WARPGROUP.DEPBAR") >= machine_code.count("HGMMA")
         registers, spilled = (re.search(rf"{key}:(\d+)", usage) for key in ("REG", "STACK"))
     cores = next((name for name in ("tcgen05.mma", "wgmma", "mma.sync", "v_mfma") if name in code), "")
-    depths = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x\w?f\d", compiled.asm["ttgir"])
+    depths = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x(?:\d+x)*b?f\d", compiled.asm["ttgir"])
     sizes = compiled.metadata.shared, int(registers[1]), int(spilled[1])
     pipeline = max(map(int, depths), default=1), "cp.async.bulk.tensor" in code
     return Compiled(compiled.name, compiled.hash, *sizes, cores, serialised, *pipeline)

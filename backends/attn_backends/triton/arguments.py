@@ -15,6 +15,7 @@ from .kernels.problem import MOST_ROWS, Axes, Inputs, Problem, Rules, Static, St
 from .tiles import padded
 
 _MOST_ROWS: int = MOST_ROWS.value
+_INT32_MAX = (1 << 31) - 1
 _FAR = opaque(1 << 31)
 _NO_AXES = Axes(*[opaque(0)] * 3)
 
@@ -93,9 +94,9 @@ class Arguments:
             page_table=table,
             table_stride=opaque(0 if table is None else table.stride(0)),
             sequences=opaque(sequences),
-            tokens=opaque(tokens),
-            keys=opaque(keys),
-            pages=opaque(len(k)),
+            tokens=opaque(min(tokens, _INT32_MAX)),
+            keys=opaque(min(keys, _INT32_MAX)),
+            pages=opaque(min(len(k), _INT32_MAX)),
             selected=opaque(selected or 0),
         )
         sizes = sequences, tokens, keys, max_q_len, max_kv_len, selected
@@ -144,11 +145,11 @@ class BlockMap(NamedTuple):
 
 def block_map(tensor: Tensor, keys: int) -> BlockMap | None:
     """For blocks of `keys` rows of one head of K or V. None if the copy engine cannot address the tensor."""
-    whole = tensor if tensor.ndim == 4 else tensor[None]
+    whole = (tensor if tensor.ndim == 4 else tensor[None]).transpose(1, 2)
     steps = [stride * tensor.element_size() for stride in whole.stride()[:3]]
     if whole.stride(3) != 1 or tensor.data_ptr() % 16 or not all(0 < step < 1 << 40 and step % 16 == 0 for step in steps):
         return None
-    return BlockMap([*whole.shape], [*whole.stride()], [1, keys, 1, padded(tensor.shape[-1])])
+    return BlockMap([*whole.shape], [*whole.stride()], [1, 1, keys, padded(tensor.shape[-1])])
 
 
 def _rules(spec: Spec) -> Rules:

@@ -59,8 +59,9 @@ class Card:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self._tiles: dict[tuple[str, Static], Tile] = {}
-        # Left to itself, ptxas gives small float32 tiles 64 registers and spills the rest.
-        self._options = {"maxnreg": 255} if setup.platform.sm and setup.spec.dtype == "float32" else {}
+        # Left to itself, ptxas gives small tiles without tensor cores too few registers, and spills the rest.
+        spills = setup.spec.dtype == "float32" or (setup.platform.sm == 75 and setup.spec.head_size > 256)
+        self._options = {"maxnreg": 255} if setup.platform.sm and spills else {}
 
     @cached_property
     def processors(self) -> int:
@@ -126,7 +127,7 @@ class Forward:
 
         self._scratch = work.parts * lanes * tile.rows * (static.size_v + 1)
         self._no_parts = inputs.q.new_empty(0, dtype=torch.float32)
-        rows_at_once = tile.rows // 16
+        rows_at_once = max(1, tile.rows // 16)
         tokens = 1 if static.selects else max(1, layout.max_q_len)
         pieces = -(-min(tile.rows, tokens * static.group) // rows_at_once)
         self._merge = card.launch(forward.merge, work.split_tiles * lanes * pieces)

@@ -122,11 +122,11 @@ def load_keys(
 def copy_keys(
     problem: Problem, sequence: Sequence, first: tl.tensor, k_map: tl.tensor, v_map: tl.tensor, S: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """One whole block of K and V, through tensor descriptors of (batch or pages, tokens, heads, head size)."""
+    """One whole block of K and V, through tensor descriptors of (batch or pages, heads, tokens, head size)."""
     outer, token = _slot(problem, sequence, first, S)
     if S.form == "varlen":
         outer, token = outer * 0, outer + token
-    at = [outer.to(tl.int32), token.to(tl.int32), sequence.kv_head, 0]
+    at = [outer.to(tl.int32), sequence.kv_head, token.to(tl.int32), 0]
     return k_map.load(at).reshape(S.keys, S.padded), v_map.load(at).reshape(S.keys, S.padded_v)
 
 

@@ -134,14 +134,17 @@ def _over_span(
         start, end, inner, gap = blocks_of(span, edge, S.keys)
         # Around a loop that may not run, ptxas would otherwise serialise Hopper's matrix instructions.
         if start < end:
-            for at in range(start, end, S.keys):
+            for at in tl.range(start, end, S.keys, num_stages=2 if edge and k_map is not None else None):
                 # Before Triton 3.8 a field of S is a plain int, which multiple_of does not take.
-                key = tl.multiple_of(past_gap(at, inner, gap, edge), tl.constexpr(S.keys)) + tl.arange(0, S.keys)
-                # A descriptor copies a whole block, and one at an edge may reach into slots that hold NaN.
-                if k_map is None or edge:
+                first = tl.multiple_of(past_gap(at, inner, gap, edge), tl.constexpr(S.keys))
+                key = first + tl.arange(0, S.keys)
+                if k_map is None:
                     k, v = load_keys(problem, task.sequence, loadable(key, span, edge), S)
                 else:
-                    k, v = copy_keys(problem, task.sequence, at, k_map, v_map, S)
+                    k, v = copy_keys(problem, task.sequence, first, k_map, v_map, S)
+                    if edge:
+                        # The block is copied whole, and slots outside the span may hold NaN.
+                        v = tl.where(((key >= span.first) & (key < span.end))[:, None], v, 0)
                 softmax = _absorb(problem, task, queries, key, None, k, v, softmax, edge, S)
     return softmax
 
