@@ -12,11 +12,15 @@ from .options import OPTIONS
 _AMD = Hardware("rocm", archs=("gfx90a", "gfx942", "gfx950"))
 _DTYPES = ("float16", "bfloat16", "float32")
 _HEAD_SIZES = range(1, 257)
+# A latent row may be wider: a V of up to 512, and up to 64 columns more.
+_LATENT_V, _LATENT_REST = 512, 64
 _SCORING = (
     *("causal", "gqa", "head_size_v", "window", "noncausal_window", "chunk", "nonpositive_scale"),
     *("softcap", "alibi", "sinks", "lse", "deterministic", "cuda_graph"),
 )
+_PAGED = ("latent", "spans", "tree", "selected_keys", "tensor_scales")
 _TRAINING = ("grad", "lse_grad", "dropout")
+_UNFUSED_IN_TORCH = ("window", "softcap", "alibi", "sinks", "lse_grad", "spans", "selected_keys")
 # What the smallest tile of the kernel for dK and dV takes, at head size 256 in float32.
 _WIDEST_BACKWARD_BYTES = 66_560
 
@@ -44,6 +48,15 @@ def _requires(platform: Platform) -> Iterator[Rejection]:
 
 def _limits(setup: Setup) -> Iterator[Rejection]:
     spec, platform = setup.spec, setup.platform
+    fits_latent = spec.latent and spec.head_size_v <= _LATENT_V and spec.head_size - spec.head_size_v <= _LATENT_REST
+    if (size := max(spec.head_size, spec.head_size_v)) not in _HEAD_SIZES and not fits_latent:
+        yield declined(
+            "head_size",
+            f"head size {size}: it takes up to {_HEAD_SIZES[-1]}, or a latent cache with a V of up to {_LATENT_V} "
+            f"and up to {_LATENT_REST} columns more",
+        )
+    if "selected_keys" in spec.needs and "grad" in spec.needs:
+        yield declined("grad", "gradients with selected keys")
     room = platform.shared_memory_bytes or _WIDEST_BACKWARD_BYTES
     widest = spec.dtype == "float32" and max(spec.head_size, spec.head_size_v) > 128
     if widest and "grad" in spec.needs and room < _WIDEST_BACKWARD_BYTES:
@@ -65,7 +78,7 @@ def _rank(setup: Setup) -> Rank | None:
     if platform.facts["triton_interpreter"]:
         return None
     tensor_cores = spec.dtype != "float32" and platform.sm != 75
-    if spec.form == "dense" and spec.features.isdisjoint({"window", "softcap", "alibi", "sinks", "lse_grad"}):
+    if spec.form == "dense" and spec.features.isdisjoint(_UNFUSED_IN_TORCH):
         return Rank(9, "torch has a fused kernel for this, with nothing to compile")
     if not tensor_cores:
         return Rank(20, "one fused kernel, though without tensor cores")
@@ -100,13 +113,20 @@ def attention_backends() -> Iterator[Backend]:
         facts=(Fact("triton_interpreter", _interpreter_switch), Fact("triton_c_compiler", _c_compiler, "gcc")),
         requires=_requires,
         capabilities=(
-            Capability(forms="dense", dtypes=_DTYPES, head_sizes=_HEAD_SIZES, features=(*_SCORING, *_TRAINING, "mask")),
-            Capability(forms="varlen", dtypes=_DTYPES, head_sizes=_HEAD_SIZES, features=(*_SCORING, *_TRAINING)),
+            Capability(
+                forms="dense",
+                dtypes=_DTYPES,
+                head_sizes=_HEAD_SIZES,
+                features=(*_SCORING, *_TRAINING, "mask", "spans", "selected_keys"),
+            ),
+            Capability(
+                forms="varlen", dtypes=_DTYPES, head_sizes=_HEAD_SIZES, features=(*_SCORING, *_TRAINING, "spans")
+            ),
             Capability(
                 forms=("prefill", "decode"),
                 dtypes=_DTYPES,
-                head_sizes=_HEAD_SIZES,
-                features=_SCORING,
+                head_sizes=range(1, _LATENT_V + _LATENT_REST + 1),
+                features=(*_SCORING, *_PAGED),
                 kv_dtypes=("fp8_e4m3", "fp8_e5m2"),
             ),
         ),

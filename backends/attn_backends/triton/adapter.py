@@ -15,7 +15,7 @@ from attn_registry.toolkit import Batch, Call, Kernel, Result, first_order_only
 from .arguments import Arguments, Layout, signature
 from .kernels import backward
 from .kernels.problem import Inputs, Static
-from .launch import Card, Forward, lanes_of
+from .launch import Card, Forward
 from .sharing import Shares, Sharing, Work
 from .tiles import Tile
 
@@ -66,8 +66,8 @@ class TritonKernel(Kernel):
             (prepared := self._prepare(call, layout, inputs, role, tile))(inputs, out, lse)
             return prepared
 
-        layout = self._arguments.layout(inputs, call)
-        static, role = layout.static, self._role(layout.static, layout.max_q_len)
+        layout = self._arguments.layout(inputs, call.batch)
+        static, role = layout.static, self._role(layout.static, layout.sizes.max_q_len)
         if len(launches) >= _MOST_LAUNCHES:
             launches.clear()
         launches[key] = self._card.with_fitting_tile(role, static, run)
@@ -79,16 +79,16 @@ class TritonKernel(Kernel):
 
     def backward(self, call: Call, noise: Tensor | None, saved: backward.Saved) -> list[Tensor]:
         inputs = self._arguments.inputs(call)._replace(noise=noise)
-        layout, card = self._arguments.layout(inputs, call), self._card
+        layout, card = self._arguments.layout(inputs, call.batch), self._card
         grads = [_buffer(call, each.shape, each.dtype) for each in (call.q, call.k, call.v)]
 
         def run(kernel: Any, results: list[Tensor], tile: Tile) -> None:
             by_rows = kernel is backward.query_gradients
-            count, block = (layout.tokens * layout.static.group, tile.rows) if by_rows else (layout.keys, tile.keys)
-            items = -(-count // block) if self.spec.form == "dense" else count // block + layout.sequences
+            count, block = (layout.sizes.tokens * layout.static.group, tile.rows) if by_rows else (layout.sizes.keys, tile.keys)
+            items = -(-count // block) if self.spec.form == "dense" else count // block + layout.sizes.sequences
             schedule = card.schedule(layout, Work(items, 0, 0), items)
             static = layout.static._replace(rows=tile.rows, keys=tile.keys)
-            card.launch(kernel, items * lanes_of(layout), tile)(layout.problem(inputs), schedule, saved, *results, static)
+            card.launch(kernel, items * layout.lanes, tile)(layout.problem(inputs), schedule, saved, *results, static)
 
         card.with_fitting_tile("dq_tile", layout.static, partial(run, backward.query_gradients, grads[:1]))
         card.with_fitting_tile("dkv_tile", layout.static, partial(run, backward.key_gradients, grads[1:]))
@@ -102,13 +102,13 @@ class TritonKernel(Kernel):
         return Sharing.of(self.spec, tile, self._card.processors)
 
     def _prepare(self, call: Call, layout: Layout, inputs: Inputs, role: str, tile: Tile) -> Forward:
-        sharing, lanes, group = self._sharing(tile), lanes_of(layout), layout.static.group
-        if layout.selected is not None:
-            work = sharing.even(lanes, layout.tokens * -(-group // tile.rows), layout.selected)
+        sharing, lanes, group = self._sharing(tile), layout.lanes, layout.static.group
+        if layout.static.selects:
+            work = sharing.even(lanes, layout.sizes.tokens * -(-group // tile.rows), layout.sizes.selected)
         elif call.batch is None or self.spec.form == "dense":
-            work = sharing.even(lanes, -(-layout.tokens * group // tile.rows), self.spec.pattern.most_keys(layout.keys))
+            work = sharing.even(lanes, -(-layout.sizes.tokens * group // tile.rows), sharing.most_keys(layout.sizes.keys))
         else:
-            work = call.state.shares.work(sharing, call.batch, layout.tokens)
+            work = call.state.shares.work(sharing, call.batch, layout.sizes.tokens)
         return Forward(self._card, layout, inputs, tile, work, short=role == "short_tile")
 
 
@@ -119,14 +119,14 @@ class _Differentiable(torch.autograd.Function):
         out, lse = kernel.forward(call, inputs, with_lse=True)
         # Tensors go through autograd alone, so that checkpointing can free them and changes to them are noticed.
         ctx.save_for_backward(*tensors, call.mask, call.alibi_slopes, inputs.noise, out, lse)
-        ctx.kernel, ctx.batch, ctx.state, ctx.with_lse = kernel, call.batch, call.state, call.return_lse
+        ctx.kernel, ctx.batch, ctx.with_lse = kernel, call.batch, call.return_lse
         return out, lse
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, mask, slopes, noise, out, lse = ctx.saved_tensors
-        call = Call(q, k, v, mask, sinks, slopes, batch=ctx.batch, state=ctx.state)
+        call = Call(q, k, v, mask, sinks, slopes, batch=ctx.batch)
         delta = _buffer(call, lse.shape, torch.float32)
         saved = backward.Saved(out, lse, grad_out.contiguous(), grad_lse.contiguous() if ctx.with_lse else None, delta)
         grads, grad_sinks = ctx.kernel.backward(call, noise, saved), None

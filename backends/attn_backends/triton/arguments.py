@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from attn_registry import AttentionError, Setup, Spec
-from attn_registry.toolkit import Call, aligned
+from attn_registry.toolkit import Batch, Call, aligned
 
 from .kernels.problem import MOST_ROWS, Axes, Inputs, Problem, Rules, Static, Step, Strides, opaque
 from .tiles import padded
@@ -20,6 +20,18 @@ _FAR = opaque(1 << 31)
 _NO_AXES = Axes(*[opaque(0)] * 3)
 
 
+class Sizes(NamedTuple):
+    sequences: int
+    #: The length of q's axis of tokens. And of k's, or the keys that a row of the page table can hold.
+    tokens: int
+    keys: int
+    #: Bounds on one sequence.
+    max_q_len: int
+    max_kv_len: int
+    #: The entries in a row of `key_indices`.
+    selected: int = 0
+
+
 class Layout(NamedTuple):
     """All that calls with one `signature` and one plan share. It holds none of their tensors."""
 
@@ -28,15 +40,13 @@ class Layout(NamedTuple):
     rules: Rules
     #: The tile is still to be filled in.
     static: Static
-    sequences: int
-    #: The lengths of q's and k's axes of tokens.
-    tokens: int
-    keys: int
-    #: Bounds on one sequence.
-    max_q_len: int
-    max_kv_len: int
-    #: The keys that each query selects, or None.
-    selected: int | None
+    sizes: Sizes
+
+    @property
+    def lanes(self) -> int:
+        """As in `Schedule`."""
+        static = self.static
+        return int(static.heads // static.group * (self.sizes.sequences if static.form == "dense" else 1))
 
     def problem(self, inputs: Inputs) -> Problem:
         return Problem(inputs, self.strides, self.step, self.rules)
@@ -44,7 +54,7 @@ class Layout(NamedTuple):
 
 class Arguments:
     def __init__(self, setup: Setup) -> None:
-        self._spec, self._rules, self.static = setup.spec, _rules(setup.spec), _static(setup)
+        self._spec, self._rules, self.static = setup.spec, _rules(setup.spec), static_of(setup)
 
     def inputs(self, call: Call) -> Inputs:
         """Copies only what a kernel cannot read in place, and never a cache."""
@@ -54,7 +64,7 @@ class Arguments:
             k, v = k.view(torch.uint8), v.view(torch.uint8)
         elif static.form in ("dense", "varlen"):
             k, v = aligned(k, static.kv_alignment), aligned(v, static.kv_alignment)
-        mask, sinks, slopes, indices = call.mask, call.sinks, call.alibi_slopes, getattr(call, "key_indices", None)
+        mask, sinks, slopes, indices = call.mask, call.sinks, call.alibi_slopes, call.key_indices
         return Inputs(
             q,
             k,
@@ -65,57 +75,44 @@ class Arguments:
             indices if indices is None or indices.stride(-1) == 1 else indices.contiguous(),
             # torch's generator draws them, so that its seed, checkpointing and CUDA graphs all work as usual.
             q.new_empty(q.shape[:-1], dtype=torch.int64).random_() if call.dropout else None,
-            call.k_scale.contiguous() if isinstance(call.k_scale, Tensor) else call.k_scale,
-            call.v_scale.contiguous() if isinstance(call.v_scale, Tensor) else call.v_scale,
+            call.k_scale if call.k_scales is None else call.k_scales,
+            call.v_scale if call.v_scales is None else call.v_scales,
         )
 
-    def layout(self, inputs: Inputs, call: Call) -> Layout:
-        spec, batch, q, k = self._spec, call.batch, inputs.q, inputs.k
-        static, table = self._static_for(inputs), None
-        if batch is None or spec.form == "dense":
-            sequences, tokens, keys = len(q), q.shape[1], k.shape[1]
-            indices, max_q_len, max_kv_len = None, tokens, keys
+    def layout(self, inputs: Inputs, batch: Batch | None) -> Layout:
+        static, q, k = self._static_for(inputs, batch), inputs.q, inputs.k
+        if batch is None or static.form == "dense":
+            sizes = Sizes(len(q), q.shape[1], k.shape[1], q.shape[1], k.shape[1])
         else:
-            sequences, tokens, keys = batch.size, len(q), len(k)
-            indices, max_q_len, max_kv_len = batch.device, min(batch.max_q_len, tokens), batch.max_kv_len
-            if spec.paged:
-                table = indices.page_table
-                static = static._replace(table_step=table.stride(1) if table.shape[1] > 1 else 1)
-                keys = min(table.shape[1] * static.page_size, _MOST_ROWS)
-        selected = None if inputs.key_indices is None else inputs.key_indices.shape[-1]
-        _check_sizes(max_q_len, static.group, max(max_kv_len, selected or 0))
+            keys = min(batch.device.page_table.shape[1] * static.page_size, _MOST_ROWS) if static.page_size else len(k)
+            sizes = Sizes(batch.size, len(q), keys, min(batch.max_q_len, len(q)), batch.max_kv_len)
+        if static.selects:
+            sizes = sizes._replace(selected=inputs.key_indices.shape[-1])
+        _check_sizes(sizes, static.group)
 
         strides = _strides(inputs, static)
-        far = any(max(axes[1:] if axes is strides.q or not spec.paged else axes) >= _FAR for axes in strides[:3])
-        step = Step(
-            cu_seqlens_q=indices and indices.cu_seqlens_q,
-            cu_seqlens_k=None if spec.paged else indices and indices.cu_seqlens_k,
-            kv_lens=indices and indices.kv_lens if spec.paged else None,
-            page_table=table,
-            table_stride=opaque(0 if table is None else table.stride(0)),
-            sequences=opaque(sequences),
-            tokens=opaque(min(tokens, _INT32_MAX)),
-            keys=opaque(min(keys, _INT32_MAX)),
-            pages=opaque(min(len(k), _INT32_MAX)),
-            selected=opaque(selected or 0),
-        )
-        sizes = sequences, tokens, keys, max_q_len, max_kv_len, selected
-        return Layout(strides, step, self._rules, static._replace(far=far), *sizes)
+        within_tile = *strides.q[1:], *(each for axes in strides[1:3] for each in axes[0 if static.page_size else 1 :])
+        static = static._replace(far=max(within_tile) >= _FAR)
+        return Layout(strides, _step(batch, sizes, len(k), static), self._rules, static, sizes)
 
-    def _static_for(self, inputs: Inputs) -> Static:
+    def _static_for(self, inputs: Inputs, batch: Batch | None) -> Static:
         static, k, v, mask = self.static, inputs.k, inputs.v, inputs.mask
-        if self._spec.paged:
+        if batch is not None:
+            static = static._replace(has_spans=batch.span_table is not None, has_tree=batch.tree_table is not None)
+        if batch is not None and self._spec.paged:
+            table = batch.device.page_table
+            static = static._replace(table_step=table.stride(1) if table.shape[1] > 1 else 1)
             alignment = math.gcd(16 // k.element_size(), *k.stride()[:3], *v.stride()[:3])
             static = static._replace(page_size=k.shape[1], kv_alignment=alignment, k_step=k.stride(3), v_step=v.stride(3))
         kind = "" if mask is None else "boolean" if mask.dtype == torch.uint8 else "additive"
-        k_scales, v_scales = (each.numel() if isinstance(each, Tensor) else 0 for each in inputs[-2:])
+        k_step, v_step = (each.stride(0) if isinstance(each, Tensor) else -1 for each in inputs[-2:])
         return static._replace(
             mask=kind,
             folded=static.folded and kind != "additive" and inputs.slopes is None,
             dropout=inputs.noise is not None,
             selects=inputs.key_indices is not None,
-            k_scales=k_scales,
-            v_scales=v_scales,
+            k_scale_step=k_step,
+            v_scale_step=v_step,
         )
 
 
@@ -165,16 +162,15 @@ def _rules(spec: Spec) -> Rules:
     )
 
 
-def _static(setup: Setup) -> Static:
+def static_of(setup: Setup) -> Static:
     spec, platform = setup.spec, setup.platform
     has_e4m3 = platform.sm >= 89 if platform.sm else platform.arch == "gfx950"
-    latent = getattr(spec, "latent", False)
-    size = spec.head_size - spec.head_size_v * latent
+    size = spec.head_size - spec.head_size_v if spec.latent else spec.head_size
     return Static(
         form=spec.form,
         heads=spec.num_heads,
         group=spec.group_size,
-        latent=latent,
+        latent=spec.latent,
         size=size,
         size_v=spec.head_size_v,
         padded=padded(size),
@@ -190,7 +186,31 @@ def _static(setup: Setup) -> Static:
     )
 
 
-def _check_sizes(q_len: int, group: int, kv_len: int) -> None:
+def _step(batch: Batch | None, sizes: Sizes, pages: int, static: Static) -> Step:
+    indices = None if batch is None or static.form == "dense" else batch.device
+    paged = indices if static.page_size else None
+    span_offsets, spans = (batch and batch.span_table) or (None, None)
+    tree_offsets, tree = (batch and batch.tree_table) or (None, None)
+    return Step(
+        cu_seqlens_q=indices and indices.cu_seqlens_q,
+        cu_seqlens_k=None if paged else indices and indices.cu_seqlens_k,
+        kv_lens=paged and paged.kv_lens,
+        page_table=paged and paged.page_table,
+        table_stride=opaque(paged.page_table.stride(0) if paged else 0),
+        sequences=opaque(sizes.sequences),
+        tokens=opaque(min(sizes.tokens, _INT32_MAX)),
+        keys=opaque(min(sizes.keys, _INT32_MAX)),
+        pages=opaque(min(pages, _INT32_MAX)),
+        selected=opaque(sizes.selected),
+        span_offsets=span_offsets,
+        spans=spans,
+        tree_offsets=tree_offsets,
+        tree=tree,
+    )
+
+
+def _check_sizes(sizes: Sizes, group: int) -> None:
+    q_len, kv_len = sizes.max_q_len, max(sizes.max_kv_len, sizes.selected)
     if max(q_len * group, kv_len) > _MOST_ROWS:
         raise AttentionError(
             f"A sequence has {q_len:,} queries in groups of {group} over {kv_len:,} keys, and triton takes "

@@ -100,23 +100,18 @@ class Card:
 
     def schedule(self, layout: Layout, work: Work, items: int, rereads: bool = True) -> Schedule:
         """`rereads`: several tiles read the same keys, so it matters how many lanes' keys the L2 cache holds."""
-        spec, lanes = self.setup.spec, lanes_of(layout)
-        lane_bytes = max(1, layout.max_kv_len) * (spec.head_size + spec.head_size_v) * 2
+        spec, lanes = self.setup.spec, layout.lanes
+        lane_bytes = max(1, layout.sizes.max_kv_len) * (spec.head_size + spec.head_size_v) * 2
         together = max(1, min(lanes, self.l2_bytes // 2 // lane_bytes)) if rereads else lanes
         numbers = work.tiles, work.splits, items, lanes, together if self.setup.options["interleave_heads"] else 1
         return Schedule(work.shares, *map(opaque, numbers))
-
-
-def lanes_of(layout: Layout) -> int:
-    static = layout.static
-    return int(static.heads // static.group * (layout.sequences if static.form == "dense" else 1))
 
 
 class Forward:
     """The launches of a forward pass, for all calls of one layout."""
 
     def __init__(self, card: Card, layout: Layout, inputs: Inputs, tile: Tile, work: Work, short: bool) -> None:
-        static, lanes = layout.static._replace(rows=tile.rows, keys=tile.keys), lanes_of(layout)
+        static, lanes = layout.static._replace(rows=tile.rows, keys=tile.keys), layout.lanes
         self._layout, self._static = layout, static
         self._attend = card.launch(forward.attend, work.tasks * lanes, tile)
         self._tasks = card.schedule(layout, work, work.tasks, rereads=not short and work.splits == 1)
@@ -128,7 +123,7 @@ class Forward:
         self._scratch = work.parts * lanes * tile.rows * (static.size_v + 1)
         self._no_parts = inputs.q.new_empty(0, dtype=torch.float32)
         rows_at_once = max(1, tile.rows // 16)
-        tokens = 1 if static.selects else max(1, layout.max_q_len)
+        tokens = 1 if static.selects else max(1, layout.sizes.max_q_len)
         pieces = -(-min(tile.rows, tokens * static.group) // rows_at_once)
         self._merge = card.launch(forward.merge, work.split_tiles * lanes * pieces)
         self._split_tiles = card.schedule(layout, work, work.split_tiles, rereads=False)

@@ -1,10 +1,13 @@
 """The choices that only timing can decide, as backend options."""
 
-from attn_registry import Option
+from collections.abc import Iterator
+from functools import partial
 
-from .tiles import ROLES, Tile
+from attn_registry import Option, Setup
 
-_ALLOWED = {"rows": (16, 32, 64, 128, 256), "keys": (16, 32, 64, 128, 256), "warps": (1, 2, 4, 8, 16)}
+from .tiles import ROLES, Tile, default_tile, has_copy_engine
+
+_ALLOWED = {"rows": (8, 16, 32, 64, 128, 256), "keys": (16, 32, 64, 128, 256), "warps": (1, 2, 4, 8, 16)}
 
 
 def _tile(value: object) -> tuple[int, ...] | None:
@@ -24,8 +27,40 @@ def _switch(value: object) -> bool:
     return value
 
 
+def _tiles(role: str, setup: Setup) -> Iterator[Tile]:
+    """The default's neighbours, and the tile that looks up a page and loads it in one stage."""
+    # Only `tune` asks, and a declaration must not import Triton.
+    from .arguments import static_of
+
+    spec = setup.spec
+    if (role == "long_tile" and spec.form == "decode") or (role in ROLES[2:] and "grad" not in spec.needs):
+        return
+    static = static_of(setup)._replace(mask="boolean" * ("mask" in spec.needs), selects="selected_keys" in spec.needs)
+    tile = default_tile(role, setup, static)
+    stage = 1 + spec.paged + static.selects
+    others = [
+        default_tile(role, setup, static, pipelined=False),
+        tile.halved("keys"),
+        tile._replace(keys=tile.keys * 2),
+        tile._replace(rows=tile.rows // 2, warps=max(4, tile.warps // 2)) if tile.rows > 16 else tile,
+        tile._replace(rows=tile.rows * 2, warps=8) if tile.rows < 128 else tile,
+        tile._replace(warps=12 - tile.warps),
+        tile._replace(stages=max(1, tile.stages - stage)),
+        tile._replace(stages=tile.stages + stage),
+    ]
+    yield from (each for each in others if each != tile)
+
+
+def _off(setup: Setup) -> list[bool]:
+    return [False]
+
+
+def _without_descriptors(setup: Setup) -> list[bool]:
+    return [False] if has_copy_engine(setup) and setup.spec.form != "decode" else []
+
+
 OPTIONS = (
-    *(Option(role, _tile) for role in ROLES),
-    Option("descriptors", _switch, default=True),
-    Option("interleave_heads", _switch, default=True),
+    Option("descriptors", _switch, default=True, candidates=_without_descriptors),
+    *(Option(role, _tile, candidates=partial(_tiles, role)) for role in ROLES),
+    Option("interleave_heads", _switch, default=True, candidates=_off),
 )

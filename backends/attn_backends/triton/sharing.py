@@ -46,6 +46,11 @@ class Sharing(NamedTuple):
         each = 8 if results <= 4096 and tile.rows <= 32 else 2 if results <= 8192 else 1
         return cls(spec, tile.rows, each * processors, max(128, 4 * tile.rows))
 
+    def most_keys(self, kv_len: int) -> int:
+        """That one query sees. A span may reach back past the window."""
+        pattern = self.spec.pattern
+        return (pattern._replace(left=None) if "spans" in self.spec.needs else pattern).most_keys(kv_len)
+
     def even(self, lanes: int, tiles: int, keys: int) -> Work:
         """Where all tiles have about as many keys."""
         splits = max(1, min(self.programs // (lanes * tiles), keys // self.least_keys, MOST_SPLITS))
@@ -57,7 +62,7 @@ class Sharing(NamedTuple):
         spec = self.spec
         rows = indices.cu_seqlens_q.diff().clamp_(min=0).long() * spec.group_size
         tiles = rows.add_(self.rows - 1) // self.rows
-        keys = indices.kv_lens.clamp(0, spec.pattern.most_keys(batch.max_kv_len)).double()
+        keys = indices.kv_lens.clamp(0, self.most_keys(batch.max_kv_len)).double()
         share = (keys * tiles).sum().div_(self._lane_programs).clamp_(min=self.least_keys)
         splits = keys.div_(share).long().clamp_(1, MOST_SPLITS)
         tasks, is_split = tiles * splits, splits > 1
@@ -69,7 +74,7 @@ class Sharing(NamedTuple):
     def bounds(self, batch: Batch, tokens: int, table: Tensor) -> Work:
         """Where only the device knows the lengths."""
         tiles = tokens * self.spec.group_size // self.rows + batch.size
-        may_split = self.spec.pattern.most_keys(batch.max_kv_len) >= 2 * self.least_keys and self._lane_programs > 1
+        may_split = self.most_keys(batch.max_kv_len) >= 2 * self.least_keys and self._lane_programs > 1
         parts = min(self._lane_programs, tiles * MOST_SPLITS) if may_split else 0
         return Work(tiles + parts, min(tiles, parts // 2), parts, table)
 

@@ -74,14 +74,14 @@ TABLE = {
     },
 }
 
-# For latent rows whose V is wider than 256: a tile for a few heads, and one for many.
+# For latent rows of more than 256 columns: a tile for a few heads, and one for many.
 LATENT = {
     "ampere": [(16, 32, 4, 3), (32, 32, 8, 2)],
     "hopper": [(16, 32, 4, 3), (64, 64, 8, 2)],
     "blackwell": [(16, 32, 4, 3), (64, 32, 8, 2)],
     "geforce_blackwell": [(16, 32, 4, 3), (32, 32, 8, 2)],
     "instinct": [(16, 32, 4, 1), (32, 32, 4, 1)],
-    "no_tensor_cores": [(16, 16, 8, 1), (16, 16, 8, 1)],
+    "no_tensor_cores": [(8, 16, 8, 1), (8, 16, 8, 1)],
     "interpreter": [(16, 64, 4, 1), (64, 64, 4, 1)],
 }
 
@@ -92,18 +92,24 @@ def padded(size: int) -> int:
 
 
 def tile_for(role: str, setup: Setup, static: Static) -> Tile:
-    if given := setup.options[role]:
-        return Tile(*given)
-    if static.padded_v > 256:
-        return _latent_tile(role, setup, static)
-    family, tile = _family(setup), _listed(role, setup, max(static.padded, static.padded_v))
-    if setup.spec.paged or static.selects:
-        tile = _pipelined(tile, role, lookups=setup.spec.paged + static.selects)
-    if role == "short_tile" or family == "interpreter":
+    given = setup.options[role]
+    return Tile(*given) if given else default_tile(role, setup, static)
+
+
+def default_tile(role: str, setup: Setup, static: Static, pipelined: bool = True) -> Tile:
+    """`pipelined`: with stages enough to load K and V ahead, even behind a page table or a list of keys."""
+    wide = static.padded_v > 256 or (static.latent and static.padded_v + static.padded > 256)
+    tile = _latent(role, setup) if wide else _listed(role, setup, max(static.padded, static.padded_v))
+    if pipelined and tile.stages > 1 and (lookups := setup.spec.paged + static.selects):
+        # Triton deals the stages out among a chain of loads. Halved, a short tile takes the same memory as before.
+        tile = tile._replace(stages=(tile.stages - 1) * (lookups + 1) + 1)
+        tile = tile.halved("keys") if role == "short_tile" and not wide else tile
+    if wide or role == "short_tile" or _family(setup) == "interpreter":
         return tile
     # Each of these keeps more values alive for every score, so the tile gives up half of its scores.
-    busy = not static.folded or static.has_left or static.has_chunk or static.e4m3_bytes or static.group.bit_count() > 1
-    for _ in range(2 if static.mask else int(busy or static.dropout)):
+    rules = static.has_left, static.has_chunk, static.has_spans, static.has_tree, static.dropout
+    busy = any(rules) or not static.folded or static.e4m3_bytes or static.group.bit_count() > 1
+    for _ in range(2 if static.mask else int(busy)):
         tile = tile.halved("rows" if role == "dkv_tile" else "keys")
     return tile
 
@@ -117,25 +123,16 @@ def _listed(role: str, setup: Setup, size: int) -> Tile:
     return tile._replace(rows=min(16 if family == "no_tensor_cores" else 32, padded(setup.spec.group_size)))
 
 
-def _pipelined(tile: Tile, role: str, lookups: int) -> Tile:
-    """Triton deals the stages out among a chain of loads, so a page table or a list of keys would take K's and V's."""
-    if tile.stages == 1:
-        return tile
-    tile = tile._replace(stages=(tile.stages - 1) * (lookups + 1) + 1)
-    return tile.halved("keys") if role == "short_tile" else tile
-
-
-def _latent_tile(role: str, setup: Setup, static: Static) -> Tile:
-    few, many = LATENT[_family(setup)]
-    tile = Tile(*(few if role == "short_tile" and static.group <= few[0] else many))
-    return tile._replace(stages=(tile.stages - 1) * (2 + static.selects) + 1)
+def _latent(role: str, setup: Setup) -> Tile:
+    few, many = (Tile(*each) for each in LATENT[_family(setup)])
+    return few if role == "short_tile" and setup.spec.group_size <= few.rows else many
 
 
 def has_copy_engine(setup: Setup) -> bool:
     """Tensor descriptors drive it, from SM90 on. It cannot convert, and the interpreter imitates it."""
     spec, platform = setup.spec, setup.platform
     capable = platform.kind == "cpu" or (platform.sm or 0) >= 90
-    return capable and spec.dtype != "float32" and spec.kv_dtype is None and not getattr(spec, "latent", False)
+    return capable and spec.dtype != "float32" and spec.kv_dtype is None and not spec.latent
 
 
 def uses_descriptors(setup: Setup, static: Static) -> bool:

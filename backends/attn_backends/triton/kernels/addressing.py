@@ -44,7 +44,7 @@ def sequence_at(problem: Problem, index: tl.tensor, kv_head: tl.tensor, S: tl.co
             kv_start, kv_len = outer * 0, within(tl.load(step.kv_lens + index), 0, narrow(step.keys))
         else:
             kv_start, kv_len = _run_at(step.cu_seqlens_k + index, narrow(step.keys), 1)
-    scale = problem.rules.scale * cache_scale(problem.inputs.k_scale, kv_head, S.k_scales)
+    scale = problem.rules.scale * cache_scale(problem.inputs.k_scale, kv_head, S.k_scale_step)
     return Sequence(outer, kv_head, q_start, kv_start, q_len, kv_len, scale)
 
 
@@ -55,8 +55,8 @@ def _run_at(offsets: tl.tensor, total: tl.tensor, PER_TOKEN: tl.constexpr) -> tu
 
 
 @triton.jit
-def cache_scale(scale: tl.tensor, kv_head: tl.tensor, ENTRIES: tl.constexpr) -> tl.tensor:
-    return tl.load(scale + kv_head % ENTRIES).to(tl.float32) if ENTRIES else scale
+def cache_scale(scale: tl.tensor, kv_head: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
+    return scale if STEP < 0 else tl.load(scale + kv_head.to(tl.int64) * STEP)
 
 
 @triton.jit

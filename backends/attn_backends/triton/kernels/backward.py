@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 
 from .addressing import Sequence, load_keys, load_rows, query_starts, rows_from, store_rows
+from .patterns import ties_of_keys, ties_of_rows
 from .problem import Problem
-from .scoring import LOG2_E, Span, blocks_of, dot, kept, loadable, past_gap, reach_of, score_unit, scores
+from .scoring import LOG2_E, Run, blocks_of, dot, kept, loadable, past_gap, reach_of, score_unit, scores
 from .tasks import Schedule, find_block
 
 
@@ -33,7 +34,7 @@ def query_gradients(problem: Problem, schedule: Schedule, saved: Saved, grad_q: 
     if busy & (first_row < sequence.q_len * S.group):
         end_row = tl.minimum(first_row + S.rows, sequence.q_len * S.group)
         rows = rows_from(sequence, first_row, end_row, S.rows, S)
-        span = reach_of(problem, sequence, first_row // S.group, (end_row - 1) // S.group, False, S)
+        run = reach_of(problem, sequence, first_row // S.group, (end_row - 1) // S.group, False, S)
         lse = tl.load(saved.lse + rows.place)
         grad_out = load_rows(saved.grad_out + rows.place * S.size_v, S.size_v, S.padded_v)
         out = load_rows(saved.out + rows.place * S.size_v, S.size_v, S.padded_v)
@@ -44,15 +45,15 @@ def query_gradients(problem: Problem, schedule: Schedule, saved: Saved, grad_q: 
         tl.store(saved.delta + rows.place, delta, mask=rows.real)
 
         q, shift = load_rows(query_starts(problem, sequence, rows, S), S.size, S.padded), _shift(lse)
-        total = tl.full((S.rows, S.padded), 0, tl.float32)
+        ties, total = ties_of_rows(problem, sequence, rows.token, S), tl.full((S.rows, S.padded), 0, tl.float32)
         for edge in tl.static_range(2):
-            start, end, inner, gap = blocks_of(span, edge, S.keys)
+            start, end, inner, gap = blocks_of(run, edge, S.keys)
             if start < end:
                 for at in range(start, end, S.keys):
                     key = tl.multiple_of(past_gap(at, inner, gap, edge), tl.constexpr(S.keys)) + tl.arange(0, S.keys)
-                    k, v = load_keys(problem, sequence, loadable(key, span, edge), S)
+                    k, v = load_keys(problem, sequence, loadable(key, run, edge), S)
                     dots, token, head = dot(q, tl.trans(k), None), rows.token[:, None], rows.head[:, None]
-                    score, derivative = scores(problem, sequence, dots, token, head, key[None, :], edge, S)
+                    score, derivative = scores(problem, sequence, dots, token, head, key[None, :], ties, False, edge, S)
                     weight = _weights(sequence, score, shift[:, None], S)
                     grad_weight = dot(grad_out, tl.trans(v), None)
                     if S.dropout:
@@ -69,12 +70,12 @@ def key_gradients(problem: Problem, schedule: Schedule, saved: Saved, grad_k: tl
     if busy & (first_key < sequence.kv_len):
         key, last_key = first_key + tl.arange(0, S.keys), tl.minimum(first_key + S.keys, sequence.kv_len) - 1
         k, v = load_keys(problem, sequence, tl.minimum(key, last_key), S)
-        tokens = reach_of(problem, sequence, first_key, last_key, True, S)
-        span = Span(tokens.first * S.group, tokens.end * S.group, tokens.inner * S.group, tokens.inner_end * S.group)
+        ties, tokens = ties_of_keys(problem, sequence, key, S), reach_of(problem, sequence, first_key, last_key, True, S)
+        run = Run(tokens.first * S.group, tokens.end * S.group, tokens.inner * S.group, tokens.inner_end * S.group)
 
         total_k, total_v = tl.full((S.keys, S.padded), 0, tl.float32), tl.full((S.keys, S.padded_v), 0, tl.float32)
         for edge in tl.static_range(2):
-            start, end, inner, gap = blocks_of(span, edge, S.rows)
+            start, end, inner, gap = blocks_of(run, edge, S.rows)
             if start < end:
                 for at in range(start, end, S.rows):
                     first_row = tl.multiple_of(past_gap(at, inner, gap, edge), tl.constexpr(S.rows))
@@ -84,7 +85,7 @@ def key_gradients(problem: Problem, schedule: Schedule, saved: Saved, grad_k: tl
                     lse = tl.load(saved.lse + rows.place, mask=rows.real, other=-float("inf"))
                     delta = tl.load(saved.delta + rows.place)
                     dots, token, head = dot(k, tl.trans(q), None), rows.token[None, :], rows.head[None, :]
-                    score, derivative = scores(problem, sequence, dots, token, head, key[:, None], edge, S)
+                    score, derivative = scores(problem, sequence, dots, token, head, key[:, None], ties, True, edge, S)
                     weight = _weights(sequence, score, _shift(lse)[None, :], S)
                     factor = 1.0
                     if S.dropout:

@@ -6,13 +6,15 @@ import triton
 import triton.language as tl
 
 from .addressing import Rows, cache_scale, copy_keys, load_keys, load_rows, query_starts, rows_from, store_rows
+from .patterns import Ties, ties_of_rows
 from .problem import Problem, narrow, wide
-from .scoring import LN_2, LOG2_E, Span, blocks_of, dot, kept, loadable, past_gap, reach_of, score_unit, scores
+from .scoring import LN_2, LOG2_E, Run, blocks_of, dot, kept, loadable, past_gap, reach_of, score_unit, scores
 from .tasks import SPLIT_TILES, TASKS, Schedule, Task, find_task, program_number
 
 
 class Queries(NamedTuple):
     rows: Rows
+    ties: Ties
     #: The columns that meet K, and those that meet a latent row's V.
     for_k: tl.tensor
     for_v: tl.tensor
@@ -43,18 +45,18 @@ def attend(
     if task.first_row < task.end_row:
         inputs, rows = problem.inputs, rows_from(task.sequence, task.first_row, task.end_row, S.rows, S)
         queries = _load_queries(problem, task, rows, S)
-        span = reach_of(problem, task.sequence, task.first_row // S.group, (task.end_row - 1) // S.group, False, S)
+        run = reach_of(problem, task.sequence, task.first_row // S.group, (task.end_row - 1) // S.group, False, S)
         # A sink is a first key whose value is zero. Without one, the total of 1 decays to 0 at the first block.
         peak = tl.full((S.rows,), -float("inf"), tl.float32)
         if inputs.sinks is not None:
             peak = tl.where(task.split == 0, tl.load(inputs.sinks + rows.head).to(tl.float32) * LOG2_E, peak)
         softmax = Softmax(peak, tl.full((S.rows,), 1, tl.float32), tl.full((S.rows, S.padded_v), 0, tl.float32))
         if not S.selects:
-            softmax = _over_span(problem, task, queries, span, softmax, k_map, v_map, S)
+            softmax = _over_run(problem, task, queries, run, softmax, k_map, v_map, S)
         else:
-            softmax = _over_selected(problem, task, queries, span, softmax, S)
+            softmax = _over_selected(problem, task, queries, run, softmax, S)
 
-        factor = cache_scale(inputs.v_scale, task.sequence.kv_head, S.v_scales)
+        factor = cache_scale(inputs.v_scale, task.sequence.kv_head, S.v_scale_step)
         if S.dropout:
             factor *= problem.rules.boost
         result, log_total = _normalised(softmax, factor)
@@ -106,7 +108,7 @@ def _load_queries(problem: Problem, task: Task, rows: Rows, S: tl.constexpr) -> 
     for_k = load_rows(starts + S.size_v if S.latent else starts, S.size, S.padded)
     for_v = load_rows(starts, S.size_v, S.padded_v) if S.latent else 0
     noise = tl.load(problem.inputs.noise + rows.place)[:, None] if S.dropout else 0
-    return Queries(rows, for_k, for_v, noise)
+    return Queries(rows, ties_of_rows(problem, task.sequence, rows.token, S), for_k, for_v, noise)
 
 
 @triton.jit
@@ -118,20 +120,20 @@ def _share(task: Task, first: tl.tensor, end: tl.tensor, S: tl.constexpr) -> tup
 
 
 @triton.jit
-def _over_span(
+def _over_run(
     problem: Problem,
     task: Task,
     queries: Queries,
-    whole: Span,
+    whole: Run,
     softmax: Softmax,
     k_map: tl.tensor,
     v_map: tl.tensor,
     S: tl.constexpr,
 ) -> Softmax:
     own_first, own_end = _share(task, whole.first, whole.end, S)
-    span = Span(own_first, own_end, whole.inner, whole.inner_end)
+    run = Run(own_first, own_end, whole.inner, whole.inner_end)
     for edge in tl.static_range(2):
-        start, end, inner, gap = blocks_of(span, edge, S.keys)
+        start, end, inner, gap = blocks_of(run, edge, S.keys)
         # Around a loop that may not run, ptxas would otherwise serialise Hopper's matrix instructions.
         if start < end:
             for at in tl.range(start, end, S.keys, num_stages=2 if edge and k_map is not None else None):
@@ -139,31 +141,31 @@ def _over_span(
                 first = tl.multiple_of(past_gap(at, inner, gap, edge), tl.constexpr(S.keys))
                 key = first + tl.arange(0, S.keys)
                 if k_map is None:
-                    k, v = load_keys(problem, task.sequence, loadable(key, span, edge), S)
+                    k, v = load_keys(problem, task.sequence, loadable(key, run, edge), S)
                 else:
                     k, v = copy_keys(problem, task.sequence, first, k_map, v_map, S)
                     if edge:
-                        # The block is copied whole, and slots outside the span may hold NaN.
-                        v = tl.where(((key >= span.first) & (key < span.end))[:, None], v, 0)
+                        # The block is copied whole, and slots outside the run may hold NaN.
+                        v = tl.where(((key >= run.first) & (key < run.end))[:, None], v, 0)
                 softmax = _absorb(problem, task, queries, key, None, k, v, softmax, edge, S)
     return softmax
 
 
 @triton.jit
 def _over_selected(
-    problem: Problem, task: Task, queries: Queries, span: Span, softmax: Softmax, S: tl.constexpr
+    problem: Problem, task: Task, queries: Queries, run: Run, softmax: Softmax, S: tl.constexpr
 ) -> Softmax:
     sequence, strides = task.sequence, problem.strides.key_indices
     outer = sequence.index if S.form == "dense" else sequence.q_start
     own = problem.inputs.key_indices + outer * wide(strides.outer) + task.first_row // S.group * wide(strides.token)
-    start, end = _share(task, task.split * 0, tl.where(span.first < span.end, narrow(problem.step.selected), 0), S)
+    start, end = _share(task, task.split * 0, tl.where(run.first < run.end, narrow(problem.step.selected), 0), S)
     if start < end:
         for at in range(start, end, S.keys):
             entry = at + tl.arange(0, S.keys)
             given = tl.load(own + entry, mask=entry < end, other=-1)
             # This hides the padding, and also any index past the request.
-            wanted = (given >= span.first) & (given < span.end)
-            key = tl.where(wanted, given, span.first).to(tl.int32)
+            wanted = (given >= run.first) & (given < run.end)
+            key = tl.where(wanted, given, run.first).to(tl.int32)
             k, v = load_keys(problem, sequence, key, S, wanted)
             softmax = _absorb(problem, task, queries, key, wanted, k, v, softmax, True, S)
     return softmax
@@ -186,7 +188,8 @@ def _absorb(
     rows, dots = queries.rows, dot(queries.for_k, tl.trans(k), None)
     if S.latent:
         dots = dot(queries.for_v, tl.trans(v), dots)
-    score, _ = scores(problem, task.sequence, dots, rows.token[:, None], rows.head[:, None], key[None, :], EDGE, S)
+    token, head = rows.token[:, None], rows.head[:, None]
+    score, _ = scores(problem, task.sequence, dots, token, head, key[None, :], queries.ties, False, EDGE, S)
     if wanted is not None:
         score = tl.where(wanted[None, :], score, -float("inf"))
     weight, decay, peak = _weigh(score, score_unit(task.sequence, S), softmax.peak, EDGE or S.mask != "")

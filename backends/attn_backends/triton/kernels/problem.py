@@ -60,13 +60,17 @@ class Step(NamedTuple):
     kv_lens: tl.tensor
     page_table: tl.tensor
     table_stride: tl.tensor
+    pages: tl.tensor
+    #: As in the host's `Sizes`.
     sequences: tl.tensor
-    #: The length of q's axis of tokens. And of k's, or the keys that a row of the page table can hold.
     tokens: tl.tensor
     keys: tl.tensor
-    pages: tl.tensor
-    #: The entries in a row of `key_indices`.
     selected: tl.tensor
+    #: The host's `RequestTable`s. It has checked these, but not always against the lengths.
+    span_offsets: tl.tensor
+    spans: tl.tensor
+    tree_offsets: tl.tensor
+    tree: tl.tensor
 
 
 class Rules(NamedTuple):
@@ -144,9 +148,11 @@ class Static(NamedTuple):
     mask: str = ""
     dropout: bool = False
     selects: bool = False
-    #: The entries in the tensor of each scale: 1, one for each KV head, or 0 where it is a number.
-    k_scales: int = 0
-    v_scales: int = 0
+    has_spans: bool = False
+    has_tree: bool = False
+    #: The stride of each scale's tensor, or -1 where it is a number.
+    k_scale_step: int = -1
+    v_scale_step: int = -1
     #: The tile. A row is one query head of one token; the heads of a group are neighbours.
     rows: int = 0
     keys: int = 0

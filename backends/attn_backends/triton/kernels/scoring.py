@@ -6,13 +6,14 @@ import triton
 import triton.language as tl
 
 from .addressing import Sequence
+from .patterns import Ties, has_tree, node_of, span_around
 from .problem import Problem, narrow, wide, within
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 
 
-class Span(NamedTuple):
+class Run(NamedTuple):
     """The keys or rows from `first` up to `end`. In the blocks from `inner` up to `inner_end`, none is hidden."""
 
     first: tl.tensor
@@ -24,9 +25,14 @@ class Span(NamedTuple):
 @triton.jit
 def reach_of(
     problem: Problem, sequence: Sequence, low: tl.tensor, high: tl.tensor, OF_KEYS: tl.constexpr, S: tl.constexpr
-) -> Span:
+) -> Run:
     """The keys that the tokens `low` to `high` see; or, OF_KEYS, the tokens that see the keys `low` to `high`."""
     shift = sequence.kv_len - sequence.q_len
+    # Spans and chunks are runs of positions, which tokens are `shift` behind.
+    behind = shift if OF_KEYS else 0
+    if S.has_tree:
+        # Any token of a tree may be a root.
+        low = tl.where(has_tree(problem, sequence), 0, low)
     if OF_KEYS:
         low, high, total = low - shift, high - shift, sequence.q_len
         before, after = narrow(problem.rules.right), narrow(problem.rules.left)
@@ -38,13 +44,19 @@ def reach_of(
         first, inner = within(low - before, 0, total), within(high - before, 0, total)
     if S.has_left if OF_KEYS else S.has_right:
         end, inner_end = within(high + after + 1, 0, total), within(low + after + 1, 0, total)
+    if S.has_spans:
+        low_start, low_end = span_around(problem, sequence, low + behind)
+        high_start, high_end = span_around(problem, sequence, high + behind)
+        first, inner = within(low_start - behind, 0, first), within(high_start - behind, 0, inner)
+        end, inner_end = within(high_end - behind, end, total), within(low_end - behind, inner_end, total)
+    if S.has_tree:
+        inner_end = tl.where(has_tree(problem, sequence), within(shift, 0, inner_end), inner_end)
     if S.has_chunk:
-        # Chunks are runs of positions, which tokens are `shift` behind.
-        behind, size = shift if OF_KEYS else 0, narrow(problem.rules.chunk)
+        size = narrow(problem.rules.chunk)
         lowest, highest = _chunk_start(low + behind, size) - behind, _chunk_start(high + behind, size) - behind
         first, inner = within(lowest, first, total), within(highest, inner, total)
         end, inner_end = within(highest + size, 0, end), within(lowest + size, 0, inner_end)
-    return Span(first, end, inner, inner_end)
+    return Run(first, end, inner, inner_end)
 
 
 @triton.jit
@@ -54,13 +66,13 @@ def _chunk_start(position: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def blocks_of(span: Span, EDGE: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+def blocks_of(run: Run, EDGE: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """A loop's start and end, and a gap for `past_gap`. The edges on both sides of the inner blocks share a loop."""
-    start = span.first // BLOCK * BLOCK
-    inner = tl.cdiv(tl.maximum(span.inner, span.first), BLOCK) * BLOCK
-    gap = tl.maximum(tl.minimum(span.inner_end, span.end) // BLOCK * BLOCK - inner, 0)
+    start = run.first // BLOCK * BLOCK
+    inner = tl.cdiv(tl.maximum(run.inner, run.first), BLOCK) * BLOCK
+    gap = tl.maximum(tl.minimum(run.inner_end, run.end) // BLOCK * BLOCK - inner, 0)
     if EDGE:
-        end = tl.where(span.end > span.first, span.end - gap, start)
+        end = tl.where(run.end > run.first, run.end - gap, start)
     else:
         start, end = inner, inner + gap
     return start, end, inner, gap
@@ -72,9 +84,9 @@ def past_gap(at: tl.tensor, inner: tl.tensor, gap: tl.tensor, EDGE: tl.constexpr
 
 
 @triton.jit
-def loadable(key: tl.tensor, span: Span, EDGE: tl.constexpr) -> tl.tensor:
-    """Keys outside the span repeat its ends. Their own slots may hold NaN, which a weight of 0 would not hide."""
-    return within(key, span.first, span.end - 1) if EDGE else key
+def loadable(key: tl.tensor, run: Run, EDGE: tl.constexpr) -> tl.tensor:
+    """Keys outside the run repeat its ends. Their own slots may hold NaN, which a weight of 0 would not hide."""
+    return within(key, run.first, run.end - 1) if EDGE else key
 
 
 @triton.jit
@@ -91,11 +103,17 @@ def scores(
     token: tl.tensor,
     head: tl.tensor,
     key: tl.tensor,
+    ties: Ties,
+    OF_KEYS: tl.constexpr,
     EDGE: tl.constexpr,
     S: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Scores from q.k, and the soft cap's derivative. The indices broadcast to the tile, which may lie either way."""
-    position = token + (sequence.kv_len - sequence.q_len)
+    """Scores from q.k, and the soft cap's derivative. The indices broadcast to the tile, whose first axis may be OF_KEYS."""
+    prefix = sequence.kv_len - sequence.q_len
+    position, key_position = prefix + (ties.depth if S.has_tree else token), key
+    if S.has_tree and EDGE:
+        key_depth, subtree, subtree_end = node_of(problem, sequence, key - prefix)
+        key_position = prefix + key_depth
     score, derivative = dots, 1.0
     if S.has_softcap:
         capped = _tanh(dots * (sequence.scale / problem.rules.softcap))
@@ -104,7 +122,7 @@ def scores(
         score = dots * (sequence.scale * LOG2_E)
     if problem.inputs.slopes is not None:
         slope = tl.load(problem.inputs.slopes + head).to(tl.float32) * LOG2_E
-        score -= slope * tl.abs(position - key).to(tl.float32)
+        score -= slope * tl.abs(position - key_position).to(tl.float32)
 
     if S.mask != "":
         mask = problem.strides.mask
@@ -119,12 +137,17 @@ def scores(
 
     if EDGE:
         last = sequence.kv_len - 1
-        visible = key <= (tl.minimum(position + narrow(problem.rules.right), last) if S.has_right else last)
+        visible = key_position <= (tl.minimum(position + narrow(problem.rules.right), last) if S.has_right else last)
         if S.has_left:
-            visible &= key >= position - narrow(problem.rules.left)
+            visible &= key_position >= position - narrow(problem.rules.left)
+        if S.has_tree:
+            visible &= (subtree <= ties.order) & (ties.order < subtree_end)
+        if S.has_spans:
+            other = position if OF_KEYS else key
+            visible |= (ties.span_start <= other) & (other < ties.span_end)
         if S.has_chunk:
             start = _chunk_start(position, narrow(problem.rules.chunk))
-            visible &= (key >= start) & (key < start + narrow(problem.rules.chunk))
+            visible &= (key_position >= start) & (key_position < start + narrow(problem.rules.chunk))
         score = tl.where(visible, score, -float("inf"))
     return score, derivative
 
