@@ -23,7 +23,7 @@ import attn_registry as ar
 from attn_backends.triton import launch
 from attn_backends.triton.adapter import TritonKernel
 from attn_backends.triton.options import OPTIONS
-from attn_registry.toolkit import Batch, Call, Indices
+from attn_registry.toolkit import Batch, Call, Indices, RequestTable
 from attn_registry.toolkit._dtypes import TORCH_DTYPES
 
 CARDS = ["t4", "a100", "a10", "l40s", "h100", "b200", "rtx5090", "mi300x"]
@@ -50,9 +50,18 @@ def driver_for(platform):
     target = GPUTarget("cuda", platform.sm, 32) if platform.sm else GPUTarget("hip", platform.arch, 64)
     drivers, before = triton.runtime.driver, triton.runtime.driver._active
     # Triton keeps a cache for each device, so each card gets a number of its own.
+    utils = SimpleNamespace(
+        get_device_properties=lambda _: {"max_shared_mem": platform.shared_memory_bytes},
+        unload_module=lambda _: None,
+        load_binary=lambda *_: (0, 0, 0, 0, 1024),
+    )
     drivers.set_active(
         SimpleNamespace(
-            get_current_device=lambda: platform.name, get_current_stream=lambda _: 0, get_current_target=lambda: target
+            get_current_device=lambda: platform.name,
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda: target,
+            launcher_cls=lambda *_: lambda *_: None,
+            utils=utils,
         )
     )
     try:
@@ -102,9 +111,17 @@ def sample_call(spec, q_len, kv_len, sequences, mask=torch.bool):
         alibi_slopes=torch.empty(spec.num_heads) if "alibi" in spec.needs else None,
         return_lse="lse" in spec.needs,
         dropout=spec.dropout,
+        key_indices=torch.zeros(*q_axes, kv_len, dtype=torch.int32) if "selected_keys" in spec.needs else None,
+        k_scales=torch.ones(spec.num_kv_heads) if "tensor_scales" in spec.needs else None,
     )
-    if spec.form != "dense":
-        steps = torch.arange(sequences + 1, dtype=torch.int32)
+    call.v = call.k[..., : spec.head_size_v] if spec.latent else call.v
+    steps = torch.arange(sequences + 1, dtype=torch.int32)
+    tables = {
+        field: RequestTable(steps.clone(), steps.new_zeros(sequences, columns))
+        for need, field, columns in (("spans", "span_table", 2), ("tree", "tree_table", 3))
+        if need in spec.needs
+    }
+    if spec.form != "dense" or tables:
         indices = Indices(
             cu_seqlens_q=steps * q_len,
             cu_seqlens_k=steps * kv_len,
@@ -113,7 +130,7 @@ def sample_call(spec, q_len, kv_len, sequences, mask=torch.bool):
         )
         lengths = {"q_lens": (q_len,) * sequences, "kv_lens": (kv_len,) * sequences}
         bounds = {"max_q_len": q_len, "max_kv_len": kv_len, "page_size": spec.page_size}
-        call.batch = Batch(**lengths, **bounds, host=indices, device=indices, fixed=False, metadata={})
+        call.batch = Batch(**lengths, **bounds, **tables, host=indices, device=indices, fixed=False, metadata={})
     return call
 
 

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from attn_registry import Setup
 from attn_registry.toolkit import Batch, Call, Kernel, Result, first_order_only
 
-from .arguments import Arguments, Layout, signature
+from .arguments import Arguments, Layout, kinds, signature
 from .kernels import backward
 from .kernels.problem import Inputs, Static
 from .launch import Card, Forward
@@ -66,7 +66,7 @@ class TritonKernel(Kernel):
             (prepared := self._prepare(call, layout, inputs, role, tile))(inputs, out, lse)
             return prepared
 
-        layout = self._arguments.layout(inputs, call.batch)
+        layout = self._arguments.layout(inputs, call.batch, with_lse)
         static, role = layout.static, self._role(layout.static, layout.sizes.max_q_len)
         if len(launches) >= _MOST_LAUNCHES:
             launches.clear()
@@ -84,11 +84,15 @@ class TritonKernel(Kernel):
 
         def run(kernel: Any, results: list[Tensor], tile: Tile) -> None:
             by_rows = kernel is backward.query_gradients
-            count, block = (layout.sizes.tokens * layout.static.group, tile.rows) if by_rows else (layout.sizes.keys, tile.keys)
+            count, block = (
+                (layout.sizes.tokens * layout.static.group, tile.rows) if by_rows else (layout.sizes.keys, tile.keys)
+            )
             items = -(-count // block) if self.spec.form == "dense" else count // block + layout.sizes.sequences
             schedule = card.schedule(layout, Work(items, 0, 0), items)
             static = layout.static._replace(rows=tile.rows, keys=tile.keys)
-            card.launch(kernel, items * layout.lanes, tile)(layout.problem(inputs), schedule, saved, *results, static)
+            variant = static, kinds(*inputs, *layout.step, *saved, *results)
+            launch = card.launch(kernel, items * layout.lanes, tile, variant)
+            launch(layout.problem(inputs), schedule, saved, *results, static)
 
         card.with_fitting_tile("dq_tile", layout.static, partial(run, backward.query_gradients, grads[:1]))
         card.with_fitting_tile("dkv_tile", layout.static, partial(run, backward.key_gradients, grads[1:]))
@@ -106,7 +110,9 @@ class TritonKernel(Kernel):
         if layout.static.selects:
             work = sharing.even(lanes, layout.sizes.tokens * -(-group // tile.rows), layout.sizes.selected)
         elif call.batch is None or self.spec.form == "dense":
-            work = sharing.even(lanes, -(-layout.sizes.tokens * group // tile.rows), sharing.most_keys(layout.sizes.keys))
+            work = sharing.even(
+                lanes, -(-layout.sizes.tokens * group // tile.rows), sharing.most_keys(layout.sizes.keys)
+            )
         else:
             work = call.state.shares.work(sharing, call.batch, layout.sizes.tokens)
         return Forward(self._card, layout, inputs, tile, work, short=role == "short_tile")
@@ -139,11 +145,10 @@ class _Differentiable(torch.autograd.Function):
 
 def _results(call: Call, size_v: int, with_lse: bool) -> Result:
     q, out = call.q, call.out
-    rows = q.shape[:-1]
     # Triton would compile a second kernel for a buffer off a 16-byte boundary, so the host copies into that.
     if out is None or out.data_ptr() % 16:
-        out = q.new_empty((*rows, size_v))
-    return out, q.new_empty(rows, dtype=torch.float32) if with_lse else None
+        out = q.new_empty(*q.shape[:-1], size_v)
+    return out, q.new_empty(q.shape[:-1], dtype=torch.float32) if with_lse else None
 
 
 def _buffer(call: Call, shape: torch.Size, dtype: torch.dtype) -> Tensor:

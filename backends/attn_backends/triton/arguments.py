@@ -17,6 +17,8 @@ from .tiles import padded
 _MOST_ROWS: int = MOST_ROWS.value
 _INT32_MAX = (1 << 31) - 1
 _FAR = opaque(1 << 31)
+# isinstance is slow to find that something is no tensor.
+_NO_TENSORS = {type(None), float, int}
 _NO_AXES = Axes(*[opaque(0)] * 3)
 
 
@@ -79,7 +81,7 @@ class Arguments:
             call.v_scale if call.v_scales is None else call.v_scales,
         )
 
-    def layout(self, inputs: Inputs, batch: Batch | None) -> Layout:
+    def layout(self, inputs: Inputs, batch: Batch | None, with_lse: bool = False) -> Layout:
         static, q, k = self._static_for(inputs, batch), inputs.q, inputs.k
         if batch is None or static.form == "dense":
             sizes = Sizes(len(q), q.shape[1], k.shape[1], q.shape[1], k.shape[1])
@@ -92,7 +94,7 @@ class Arguments:
 
         strides = _strides(inputs, static)
         within_tile = *strides.q[1:], *(each for axes in strides[1:3] for each in axes[0 if static.page_size else 1 :])
-        static = static._replace(far=max(within_tile) >= _FAR)
+        static = static._replace(far=max(within_tile) >= _FAR, with_lse=with_lse)
         return Layout(strides, _step(batch, sizes, len(k), static), self._rules, static, sizes)
 
     def _static_for(self, inputs: Inputs, batch: Batch | None) -> Static:
@@ -103,7 +105,9 @@ class Arguments:
             table = batch.device.page_table
             static = static._replace(table_step=table.stride(1) if table.shape[1] > 1 else 1)
             alignment = math.gcd(16 // k.element_size(), *k.stride()[:3], *v.stride()[:3])
-            static = static._replace(page_size=k.shape[1], kv_alignment=alignment, k_step=k.stride(3), v_step=v.stride(3))
+            static = static._replace(
+                page_size=k.shape[1], kv_alignment=alignment, k_step=k.stride(3), v_step=v.stride(3)
+            )
         kind = "" if mask is None else "boolean" if mask.dtype == torch.uint8 else "additive"
         k_step, v_step = (each.stride(0) if isinstance(each, Tensor) else -1 for each in inputs[-2:])
         return static._replace(
@@ -119,14 +123,19 @@ class Arguments:
 def signature(inputs: Inputs) -> Hashable:
     """All of the inputs that a `Layout` reads, or that Triton compiles for."""
     q, k, v, *others = inputs
-    kinds = [
-        (each.dtype, each.shape, each.stride(), each.data_ptr() & 15) if isinstance(each, Tensor) else None
+    optional = [
+        None if type(each) in _NO_TENSORS else (each.dtype, each.shape, each.stride(), each.data_ptr() & 15)
         for each in others
     ]
     return (
         q.shape, k.shape, q.stride(), k.stride(), v.stride(),
-        q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15, *kinds,
+        q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15, *optional,
     )  # fmt: skip
+
+
+def kinds(*arguments: Any) -> Hashable:
+    """What Triton compiles for, in each of these tensors. Our numbers are all alike to it."""
+    return tuple([None if type(each) in _NO_TENSORS else (each.dtype, each.data_ptr() & 15) for each in arguments])
 
 
 class BlockMap(NamedTuple):
@@ -144,7 +153,11 @@ def block_map(tensor: Tensor, keys: int) -> BlockMap | None:
     """For blocks of `keys` rows of one head of K or V. None if the copy engine cannot address the tensor."""
     whole = (tensor if tensor.ndim == 4 else tensor[None]).transpose(1, 2)
     steps = [stride * tensor.element_size() for stride in whole.stride()[:3]]
-    if whole.stride(3) != 1 or tensor.data_ptr() % 16 or not all(0 < step < 1 << 40 and step % 16 == 0 for step in steps):
+    if (
+        whole.stride(3) != 1
+        or tensor.data_ptr() % 16
+        or not all(0 < step < 1 << 40 and step % 16 == 0 for step in steps)
+    ):
         return None
     return BlockMap([*whole.shape], [*whole.stride()], [1, 1, keys, padded(tensor.shape[-1])])
 

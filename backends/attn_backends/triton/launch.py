@@ -1,7 +1,9 @@
 """Launches: their grids, the compiled kernels that they keep, and tiles that give way where they do not fit."""
 
 import logging
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -11,7 +13,7 @@ from triton.runtime.errors import OutOfResources
 
 from attn_registry import AttentionError, Setup
 
-from .arguments import Layout, block_map
+from .arguments import Layout, block_map, kinds
 from .kernels import forward
 from .kernels.problem import Inputs, Static, opaque
 from .kernels.tasks import Schedule
@@ -28,25 +30,38 @@ GRID_WIDTH = 1 << 21
 MOST_PROGRAMS = (1 << 31) - GRID_WIDTH
 
 
-class Launch:
-    """A kernel on one grid, for arguments that Triton would specialise alike."""
+@dataclass(slots=True)
+class Compiled:
+    """Holds the compiled kernel, once Triton has given it, for all launches that Triton would compile alike."""
 
-    def __init__(self, kernel: Any, programs: int, options: dict[str, int], keeps: bool) -> None:
+    kernel: Any = None
+
+
+class Launch:
+    """A kernel on one grid."""
+
+    def __init__(self, kernel: Any, programs: int, options: dict[str, int], compiled: Compiled | None) -> None:
         if programs > MOST_PROGRAMS:
             raise AttentionError(
                 f"This call needs {programs:,} programs, and triton launches {MOST_PROGRAMS:,}. Split the batch."
             )
         rows = max(1, -(-programs // GRID_WIDTH))
-        self._kernel, self._options, self._keeps = kernel, options, keeps
         self.grid = -(-programs // rows), rows, 1
-        self._compiled: Callable[..., None] | None = None
+        self._kernel, self._options, self._compiled = kernel, options, compiled
+        self._direct: Callable[..., None] | None = None
 
     def __call__(self, *arguments: Any) -> None:
         """Only the first call goes through Triton's own look-up, which takes longer than all else on the host."""
-        if self._compiled is not None:
-            self._compiled(*arguments)
-        elif self.grid[0] and (compiled := self.through_triton(arguments, only_compile=False)) and self._keeps:
-            self._compiled = compiled[self.grid]
+        if self._direct is None:
+            if not self.grid[0]:
+                return
+            if self._compiled is None or self._compiled.kernel is None:
+                kernel = self.through_triton(arguments, only_compile=False)
+                if self._compiled is not None:
+                    self._compiled.kernel = kernel
+                return
+            self._direct = self._compiled.kernel[self.grid]
+        self._direct(*arguments)
 
     def through_triton(self, arguments: tuple[Any, ...], only_compile: bool) -> Any:
         """The compiled kernel, or None in the interpreter."""
@@ -59,6 +74,7 @@ class Card:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self._tiles: dict[tuple[str, Static], Tile] = {}
+        self._compiled: defaultdict[Hashable, Compiled] = defaultdict(Compiled)
         # Left to itself, ptxas gives small tiles without tensor cores too few registers, and spills the rest.
         spills = setup.spec.dtype == "float32" or (setup.platform.sm == 75 and setup.spec.head_size > 256)
         self._options = {"maxnreg": 255} if setup.platform.sm and spills else {}
@@ -93,10 +109,12 @@ class Card:
                 log.info("triton's %s %s does not fit (%s); trying %s", role, tile, error, smaller)
                 self._tiles[role, static] = smaller
 
-    def launch(self, kernel: Any, programs: int, tile: Tile | None = None) -> Launch:
+    def launch(self, kernel: Any, programs: int, tile: Tile | None, variant: Hashable) -> Launch:
+        """`variant` tells apart all arguments that Triton would compile another kernel for."""
         options = {} if tile is None else {"num_warps": tile.warps, "num_stages": tile.stages} | self._options
-        # On ROCm, Triton also compiles for the size of each tensor's storage, which a signature does not hold.
-        return Launch(kernel, programs, options, keeps=self.setup.platform.kind != "rocm")
+        # On ROCm, Triton also compiles for the size of each tensor's storage, so it must look at every call.
+        compiled = None if self.setup.platform.kind == "rocm" else self._compiled[kernel.fn, tile, variant]
+        return Launch(kernel, programs, options, compiled)
 
     def schedule(self, layout: Layout, work: Work, items: int, rereads: bool = True) -> Schedule:
         """`rereads`: several tiles read the same keys, so it matters how many lanes' keys the L2 cache holds."""
@@ -113,19 +131,19 @@ class Forward:
     def __init__(self, card: Card, layout: Layout, inputs: Inputs, tile: Tile, work: Work, short: bool) -> None:
         static, lanes = layout.static._replace(rows=tile.rows, keys=tile.keys), layout.lanes
         self._layout, self._static = layout, static
-        self._attend = card.launch(forward.attend, work.tasks * lanes, tile)
-        self._tasks = card.schedule(layout, work, work.tasks, rereads=not short and work.splits == 1)
-
         wanted = not short and uses_descriptors(card.setup, static)
         k_map, v_map = (block_map(each, tile.keys) if wanted else None for each in (inputs.k, inputs.v))
         self._maps = (k_map, v_map) if k_map and v_map else None
 
+        variant = static, kinds(*inputs, *layout.step, work.shares), self._maps is None
+        self._attend = card.launch(forward.attend, work.tasks * lanes, tile, variant)
+        self._tasks = card.schedule(layout, work, work.tasks, rereads=not short and work.splits == 1)
+
         self._scratch = work.parts * lanes * tile.rows * (static.size_v + 1)
         self._no_parts = inputs.q.new_empty(0, dtype=torch.float32)
-        rows_at_once = max(1, tile.rows // 16)
-        tokens = 1 if static.selects else max(1, layout.sizes.max_q_len)
+        rows_at_once, tokens = max(1, tile.rows // 16), 1 if static.selects else max(1, layout.sizes.max_q_len)
         pieces = -(-min(tile.rows, tokens * static.group) // rows_at_once)
-        self._merge = card.launch(forward.merge, work.split_tiles * lanes * pieces)
+        self._merge = card.launch(forward.merge, work.split_tiles * lanes * pieces, None, variant)
         self._split_tiles = card.schedule(layout, work, work.split_tiles, rereads=False)
         self._merge_sizes = opaque(pieces), rows_at_once, static
 

@@ -5,13 +5,14 @@ a sequence is split into as many whole shares as it holds. So no program gets tw
 batch is, and there are never more partial results than those programs.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from attn_registry import Spec
-from attn_registry.toolkit import Batch, Indices
+from attn_registry.toolkit import Batch
 
 from .tiles import Tile, padded
 
@@ -57,19 +58,23 @@ class Sharing(NamedTuple):
         split_tiles = tiles if splits > 1 else 0
         return Work(tiles * splits, split_tiles, split_tiles * splits, None, tiles, splits)
 
-    def table(self, batch: Batch, indices: Indices) -> Tensor:
-        """`Schedule.shares`, on the device of `indices`. Nothing is read back, and any values give a safe table."""
-        spec = self.spec
-        rows = indices.cu_seqlens_q.diff().clamp_(min=0).long() * spec.group_size
-        tiles = rows.add_(self.rows - 1) // self.rows
-        keys = indices.kv_lens.clamp(0, self.most_keys(batch.max_kv_len)).double()
-        share = (keys * tiles).sum().div_(self._lane_programs).clamp_(min=self.least_keys)
-        splits = keys.div_(share).long().clamp_(1, MOST_SPLITS)
-        tasks, is_split = tiles * splits, splits > 1
-        table = tasks.new_zeros((batch.size + 1, 4))
-        table[1:, :3] = torch.stack([tasks, tiles * is_split, tasks * is_split]).cumsum(1).T
+    def table(self, batch: Batch, on_host: bool) -> Tensor:
+        """`Schedule.shares`. On the device nothing is read back, and any values there give a table within `bounds`."""
+        indices = batch.host if on_host else batch.device
+        # The arithmetic suits NumPy too, which takes a fifth of torch's time on arrays so small.
+        offsets, kv_lens = (
+            each.numpy().astype(np.int64) if on_host else each.long() for each in (indices.cu_seqlens_q, indices.kv_lens)
+        )
+        q_lens, keys = (offsets[1:] - offsets[:-1]).clip(0, batch.max_q_len), kv_lens.clip(0, self.most_keys(batch.max_kv_len))
+        tiles = (q_lens * self.spec.group_size + (self.rows - 1)) // self.rows
+        share = (((keys * tiles).sum() + (self._lane_programs - 1)) // self._lane_programs).clip(self.least_keys)
+        splits = (keys // share).clip(1, MOST_SPLITS)
+        split_tiles = tiles * (splits > 1)
+        table: Any = np.zeros((batch.size + 1, 4), np.int64) if on_host else indices.kv_lens.new_zeros((batch.size + 1, 4), dtype=torch.int64)
+        for column, counts in enumerate((tiles * splits, split_tiles, split_tiles * splits)):
+            table[1:, column] = counts.cumsum(0)
         table[:-1, 3] = splits
-        return table
+        return torch.from_numpy(table) if on_host else table
 
     def bounds(self, batch: Batch, tokens: int, table: Tensor) -> Work:
         """Where only the device knows the lengths."""
@@ -91,14 +96,14 @@ class Shares:
 
     def add(self, sharing: Sharing, batch: Batch) -> None:
         if batch.has_host_lengths and not batch.fixed:
-            table = sharing.table(batch, batch.host)
+            table = sharing.table(batch, on_host=True)
             tasks, split_tiles, parts, _ = table[-1].tolist()
             table = table.to(batch.device.kv_lens.device, non_blocking=True)
             self._tables[sharing] = table, Work(tasks, split_tiles, parts, table)
         else:
             # `update` writes to it, perhaps outside inference mode.
             with torch.inference_mode(False):
-                self._tables[sharing] = sharing.table(batch, batch.device), None
+                self._tables[sharing] = sharing.table(batch, on_host=False), None
 
     def work(self, sharing: Sharing, batch: Batch, tokens: int) -> Work:
         if sharing not in self._tables:
@@ -108,4 +113,4 @@ class Shares:
 
     def update(self, batch: Batch) -> None:
         for sharing, (table, _) in self._tables.items():
-            table.copy_(sharing.table(batch, batch.host if batch.has_host_lengths else batch.device), non_blocking=True)
+            table.copy_(sharing.table(batch, batch.has_host_lengths), non_blocking=True)

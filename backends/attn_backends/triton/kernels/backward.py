@@ -64,13 +64,18 @@ def query_gradients(problem: Problem, schedule: Schedule, saved: Saved, grad_q: 
 
 
 @triton.jit
-def key_gradients(problem: Problem, schedule: Schedule, saved: Saved, grad_k: tl.tensor, grad_v: tl.tensor, S: tl.constexpr) -> None:
+def key_gradients(
+    problem: Problem, schedule: Schedule, saved: Saved, grad_k: tl.tensor, grad_v: tl.tensor, S: tl.constexpr
+) -> None:
     """An item is a tile of keys. Scores lie keys first, so that no product needs them transposed."""
     sequence, first_key, busy = find_block(problem, schedule, problem.step.cu_seqlens_k, 1, S.keys, S)
     if busy & (first_key < sequence.kv_len):
         key, last_key = first_key + tl.arange(0, S.keys), tl.minimum(first_key + S.keys, sequence.kv_len) - 1
         k, v = load_keys(problem, sequence, tl.minimum(key, last_key), S)
-        ties, tokens = ties_of_keys(problem, sequence, key, S), reach_of(problem, sequence, first_key, last_key, True, S)
+        ties, tokens = (
+            ties_of_keys(problem, sequence, key, S),
+            reach_of(problem, sequence, first_key, last_key, True, S),
+        )
         run = Run(tokens.first * S.group, tokens.end * S.group, tokens.inner * S.group, tokens.inner_end * S.group)
 
         total_k, total_v = tl.full((S.keys, S.padded), 0, tl.float32), tl.full((S.keys, S.padded_v), 0, tl.float32)

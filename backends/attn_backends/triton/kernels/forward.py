@@ -82,7 +82,10 @@ def merge(
     """Joins the splits of a tile, whose rows go to `pieces` programs. A part is its rows' results, and their LSEs."""
     at_once: tl.constexpr = 16 // ROWS if ROWS < 4 else 4
     program = program_number()
-    task, first = find_task(problem, schedule, program // narrow(pieces), SPLIT_TILES, S), program % narrow(pieces) * ROWS
+    task, first = (
+        find_task(problem, schedule, program // narrow(pieces), SPLIT_TILES, S),
+        program % narrow(pieces) * ROWS,
+    )
     if task.first_row + first < task.end_row:
         rows = rows_from(task.sequence, task.first_row + first, task.end_row, ROWS, S)
         row, column = (first + tl.arange(0, ROWS))[:, None], tl.arange(0, S.padded_v)[None, None, :]
@@ -222,5 +225,5 @@ def _store_final(
     out: tl.tensor, lse: tl.tensor, rows: Rows, result: tl.tensor, log_total: tl.tensor, S: tl.constexpr
 ) -> None:
     store_rows(out, rows.place, rows.real, result, S.size_v)
-    if lse is not None:
+    if S.with_lse:
         tl.store(lse + rows.place, log_total * LN_2, mask=rows.real)

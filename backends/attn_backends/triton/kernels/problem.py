@@ -148,6 +148,7 @@ class Static(NamedTuple):
     mask: str = ""
     dropout: bool = False
     selects: bool = False
+    with_lse: bool = False
     has_spans: bool = False
     has_tree: bool = False
     #: The stride of each scale's tensor, or -1 where it is a number.
