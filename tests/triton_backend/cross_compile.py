@@ -177,28 +177,39 @@ def compile_row(card, size, wide=False):
 
 
 def compile_every_option(card):
-    options = {"window": (99, 0), "chunk": 512, "softcap": 30.0, "head_size_v": 64}
-    specs = [usual_spec(card, "dense", 72, needs=["mask", "alibi", "sinks", "lse", "grad"], **options)]
-    for form, kv_dtype in (("prefill", "fp8_e5m2"), ("decode", "fp8_e4m3")):
-        needs = ["alibi", "sinks", "lse"]
-        specs.append(usual_spec(card, form, 128, page_size=3, kv_dtype=kv_dtype, needs=needs, **options))
-    return [each for spec in specs for each in compile_call(card, spec)]
+    options, needs = {"window": (99, 0), "chunk": 512, "softcap": 30.0, "head_size_v": 64}, ["alibi", "sinks", "lse"]
+    paged = {"page_size": 3, **options}
+    dense = usual_spec(card, "dense", 72, dropout=0.1, needs=[*needs, "mask", "grad", "spans"], **options)
+    prefill = usual_spec(card, "prefill", 128, kv_dtype="fp8_e5m2", needs=[*needs, "spans", "tree"], **paged)
+    needs += ["selected_keys", "tensor_scales"]
+    decode = usual_spec(card, "decode", 128, kv_dtype="fp8_e4m3", needs=needs, **paged)
+    return [*compile_call(card, dense), *compile_call(card, prefill), *compile_call(card, decode, kv_len=2048)]
+
+
+def compile_latent(card, heads, wide=False, **options):
+    """DeepSeek's decode."""
+    fields = {"latent": True, "num_heads": heads, "num_kv_heads": 1, "head_size_v": 512, "scale": 0.07, "page_size": 64}
+    return compile_call(card, usual_spec(card, "decode", 576, wide, **fields, **options))
 
 
 def _table_row(job):
     card, size = job
+    kernels = compile_row(card, size) if size else [*compile_latent(card, 16), *compile_latent(card, 128)]
     cells = [
         f"{each.shared // 1024} / {each.registers}" + (f" / **{each.spilled}**" if each.spilled else "")
-        for each in compile_row(*job)
+        for each in kernels
     ]
     target = ar.load_platform(card).hardware.split()[1]
-    return f"| {' | '.join([target, str(size), *cells])} |"
+    return f"| {' | '.join([target, *([str(size)] if size else []), *cells])} |"
 
 
 if __name__ == "__main__":
-    print("| Target | Head size | Forward | dQ | dK and dV | Decode | Paged prefill |")
-    print("|---" * 7 + "|")
-    jobs = itertools.product(sys.argv[1:] or CARDS, SIZES)
+    tables = {
+        ("Target", "Head size", "Forward", "dQ", "dK and dV", "Decode", "Paged prefill"): SIZES,
+        ("Target", "Latent decode, 16 heads", "128 heads"): [None],
+    }
     with ProcessPoolExecutor() as pool:
-        for row in pool.map(_table_row, jobs):
-            print(row, flush=True)
+        for headers, sizes in tables.items():
+            print(f"\n| {' | '.join(headers)} |\n{'|---' * len(headers)}|")
+            for row in pool.map(_table_row, itertools.product(sys.argv[1:] or CARDS, sizes)):
+                print(row, flush=True)

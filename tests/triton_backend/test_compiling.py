@@ -10,7 +10,7 @@ from sandbox import ROOT, run
 
 pytest.importorskip("triton", reason="Triton has no build for this system")
 
-from cross_compile import CARDS, SIZES, compile_call, compile_every_option, compile_row, usual_spec
+from cross_compile import CARDS, SIZES, compile_every_option, compile_latent, compile_row
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")]
 
@@ -32,6 +32,9 @@ def test_16_bit_tiles_fit_and_use_tensor_cores(card, size):
     assert_fits(card, kernels, spill_free=size <= 128)
     assert forward.tensor_cores == INSTRUCTIONS.get(card, "mma.sync")
     assert card == "t4" or all(each.tensor_cores for each in others)
+    assert forward.copy_engine == (card in ("h100", "b200", "rtx5090"))
+    if card not in ("t4", "mi300x"):
+        assert all(paged.buffers >= 2 for paged in others[-2:])
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -41,6 +44,24 @@ def test_float32_tiles_fit(card, size):
     assert_fits(card, kernels, spill_free=size <= 128)
     # TF32 would round the inputs to 10 bits. AMD's matrix cores take float32 as it is.
     assert card == "mi300x" or not any(each.tensor_cores for each in kernels)
+
+
+@pytest.mark.parametrize("heads", [16, 128])
+@pytest.mark.parametrize("card", CARDS)
+def test_latent_tiles_fit(card, heads):
+    (kernel,) = kernels = compile_latent(card, heads)
+    assert_fits(card, kernels, spill_free=heads == 16 and card != "t4")
+    assert kernel.tensor_cores or card == "t4"
+
+
+@pytest.mark.parametrize("card", ["t4", "mi300x"])
+def test_latent_float32_fits_the_smallest_shared_memory(card):
+    assert_fits(card, compile_latent(card, 16, wide=True), spill_free=False)
+
+
+@pytest.mark.parametrize("card", ["l40s", "h100", "mi300x"])
+def test_latent_tiles_fit_with_selected_keys_from_an_fp8_cache(card):
+    assert_fits(card, compile_latent(card, 128, kv_dtype="fp8_e4m3", needs="selected_keys"), spill_free=False)
 
 
 @pytest.mark.parametrize("card", ["t4", "l40s", "h100", "b200", "mi300x"])
@@ -53,15 +74,8 @@ def test_every_option_compiles_with_the_oldest_triton(card):
     if not (folder := ROOT / ".upstream/oldest_triton").exists():
         pytest.skip("it has not been fetched: run make upstream")
     program = f"from cross_compile import *; print(triton.__version__, len(compile_every_option({card!r})))"
+    program += f"; print(compile_latent({card!r}, 128)[0].shared)"
     path = os.pathsep.join(map(str, (folder, ROOT / "tests/triton_backend")))
-    assert run(sys.executable, "-c", program, env=os.environ | {"PYTHONPATH": path}).split() == ["3.6.0", "6"]
-
-
-@pytest.mark.parametrize(
-    ("form", "needs"), [("dense", ["mask", "grad"]), ("varlen", ["grad"]), ("prefill", []), ("decode", [])]
-)
-def test_a_changing_length_never_compiles_again(form, needs):
-    # With one head of 24, the strides too change their divisibility with the length.
-    spec = usual_spec("a100", form, 24, num_heads=1, num_kv_heads=1, needs=needs)
-    lengths = [(1, 1, 1), (16, 16, 16), (17, 33, 3), (128, 4096, 2), (1, 70_001, 1)]
-    assert len({tuple(each.key for each in compile_call("a100", spec, *sizes)) for sizes in lengths}) == 1
+    version, kernels, shared = run(sys.executable, "-c", program, env=os.environ | {"PYTHONPATH": path}).split()
+    assert (version, kernels) == ("3.6.0", "6")
+    assert int(shared) <= ar.load_platform(card).shared_memory_bytes

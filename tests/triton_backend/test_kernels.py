@@ -25,8 +25,9 @@ pytest.importorskip("triton", reason="Triton has no build for this system")
 
 def environment(device):
     """Triton reads its switch as each kernel is defined, so the numbers run in a process of their own."""
-    interpreter = {"TRITON_INTERPRET": "1", "PYTHONPATH": str(HERE / "quick"), "OMP_NUM_THREADS": "1"}
-    return os.environ | {"KERNEL_DEVICE": device} | (interpreter if device == "cpu" else {})
+    interpreter = {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"} if device == "cpu" else {}
+    folders = [ROOT / "tests/running", *([HERE / "quick"] if interpreter else [])]
+    return os.environ | interpreter | {"KERNEL_DEVICE": device, "PYTHONPATH": os.pathsep.join(map(str, folders))}
 
 
 @pytest.mark.parametrize("device", ON)

@@ -43,6 +43,7 @@ def _tiles(role: str, setup: Setup) -> Iterator[Tile]:
         tile.halved("keys"),
         tile._replace(keys=tile.keys * 2),
         tile._replace(rows=tile.rows // 2, warps=max(4, tile.warps // 2)) if tile.rows > 16 else tile,
+        tile._replace(rows=tile.rows // 2) if tile.rows > 16 else tile,
         tile._replace(rows=tile.rows * 2, warps=8) if tile.rows < 128 else tile,
         tile._replace(warps=12 - tile.warps),
         tile._replace(stages=max(1, tile.stages - stage)),

@@ -63,14 +63,22 @@ class Sharing(NamedTuple):
         indices = batch.host if on_host else batch.device
         # The arithmetic suits NumPy too, which takes a fifth of torch's time on arrays so small.
         offsets, kv_lens = (
-            each.numpy().astype(np.int64) if on_host else each.long() for each in (indices.cu_seqlens_q, indices.kv_lens)
+            each.numpy().astype(np.int64) if on_host else each.long()
+            for each in (indices.cu_seqlens_q, indices.kv_lens)
         )
-        q_lens, keys = (offsets[1:] - offsets[:-1]).clip(0, batch.max_q_len), kv_lens.clip(0, self.most_keys(batch.max_kv_len))
+        q_lens, keys = (
+            (offsets[1:] - offsets[:-1]).clip(0, batch.max_q_len),
+            kv_lens.clip(0, self.most_keys(batch.max_kv_len)),
+        )
         tiles = (q_lens * self.spec.group_size + (self.rows - 1)) // self.rows
         share = (((keys * tiles).sum() + (self._lane_programs - 1)) // self._lane_programs).clip(self.least_keys)
         splits = (keys // share).clip(1, MOST_SPLITS)
         split_tiles = tiles * (splits > 1)
-        table: Any = np.zeros((batch.size + 1, 4), np.int64) if on_host else indices.kv_lens.new_zeros((batch.size + 1, 4), dtype=torch.int64)
+        table: Any = (
+            np.zeros((batch.size + 1, 4), np.int64)
+            if on_host
+            else indices.kv_lens.new_zeros((batch.size + 1, 4), dtype=torch.int64)
+        )
         for column, counts in enumerate((tiles * splits, split_tiles, split_tiles * splits)):
             table[1:, column] = counts.cumsum(0)
         table[:-1, 3] = splits

@@ -76,10 +76,10 @@ TABLE = {
 
 # For latent rows of more than 256 columns: a tile for a few heads, and one for many.
 LATENT = {
-    "ampere": [(16, 32, 4, 3), (32, 32, 8, 2)],
+    "ampere": [(16, 32, 4, 3), (32, 16, 8, 3)],
     "hopper": [(16, 32, 4, 3), (64, 64, 8, 2)],
-    "blackwell": [(16, 32, 4, 3), (64, 32, 8, 2)],
-    "geforce_blackwell": [(16, 32, 4, 3), (32, 32, 8, 2)],
+    "blackwell": [(16, 32, 4, 3), (64, 16, 8, 3)],
+    "geforce_blackwell": [(16, 32, 4, 3), (32, 16, 8, 3)],
     "instinct": [(16, 32, 4, 1), (32, 32, 4, 1)],
     "no_tensor_cores": [(8, 16, 8, 1), (8, 16, 8, 1)],
     "interpreter": [(16, 64, 4, 1), (64, 64, 4, 1)],

@@ -51,10 +51,10 @@ def attend(
         if inputs.sinks is not None:
             peak = tl.where(task.split == 0, tl.load(inputs.sinks + rows.head).to(tl.float32) * LOG2_E, peak)
         softmax = Softmax(peak, tl.full((S.rows,), 1, tl.float32), tl.full((S.rows, S.padded_v), 0, tl.float32))
-        if not S.selects:
-            softmax = _over_run(problem, task, queries, run, softmax, k_map, v_map, S)
-        else:
+        if S.selects:
             softmax = _over_selected(problem, task, queries, run, softmax, S)
+        else:
+            softmax = _over_run(problem, task, queries, run, softmax, k_map, v_map, S)
 
         factor = cache_scale(inputs.v_scale, task.sequence.kv_head, S.v_scale_step)
         if S.dropout:
@@ -81,11 +81,8 @@ def merge(
 ) -> None:
     """Joins the splits of a tile, whose rows go to `pieces` programs. A part is its rows' results, and their LSEs."""
     at_once: tl.constexpr = 16 // ROWS if ROWS < 4 else 4
-    program = program_number()
-    task, first = (
-        find_task(problem, schedule, program // narrow(pieces), SPLIT_TILES, S),
-        program % narrow(pieces) * ROWS,
-    )
+    program, first = program_number() // narrow(pieces), program_number() % narrow(pieces) * ROWS
+    task = find_task(problem, schedule, program, SPLIT_TILES, S)
     if task.first_row + first < task.end_row:
         rows = rows_from(task.sequence, task.first_row + first, task.end_row, ROWS, S)
         row, column = (first + tl.arange(0, ROWS))[:, None], tl.arange(0, S.padded_v)[None, None, :]
@@ -139,6 +136,7 @@ def _over_run(
         start, end, inner, gap = blocks_of(run, edge, S.keys)
         # Around a loop that may not run, ptxas would otherwise serialise Hopper's matrix instructions.
         if start < end:
+            # At an edge V takes one more block of shared memory, on its way through the mask.
             for at in tl.range(start, end, S.keys, num_stages=2 if edge and k_map is not None else None):
                 # Before Triton 3.8 a field of S is a plain int, which multiple_of does not take.
                 first = tl.multiple_of(past_gap(at, inner, gap, edge), tl.constexpr(S.keys))

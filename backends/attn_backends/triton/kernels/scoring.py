@@ -108,7 +108,7 @@ def scores(
     EDGE: tl.constexpr,
     S: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Scores from q.k, and the soft cap's derivative. The indices broadcast to the tile, whose first axis may be OF_KEYS."""
+    """Scores from q.k, and the soft cap's derivative. Indices broadcast to the tile, whose rows may be OF_KEYS."""
     prefix = sequence.kv_len - sequence.q_len
     position, key_position = prefix + (ties.depth if S.has_tree else token), key
     if S.has_tree and EDGE:
