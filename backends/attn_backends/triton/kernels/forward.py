@@ -147,7 +147,7 @@ def _over_run(
                     k, v = copy_keys(problem, task.sequence, first, k_map, v_map, S)
                     if edge:
                         # The block is copied whole, and slots outside the run may hold NaN.
-                        v = tl.where(((key >= run.first) & (key < run.end))[:, None], v, 0)
+                        v = tl.where((key == loadable(key, run, True))[:, None], v, 0)
                 softmax = _absorb(problem, task, queries, key, None, k, v, softmax, edge, S)
     return softmax
 
