@@ -171,6 +171,7 @@ def test_spans_skip_the_blocks_that_they_leave_hidden(watch):
     assert watch.reads_of(k)[0, ::16, 0, 0].tolist() == [1, 1, 3, 3, 3, 1, 1, 1]
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("form", ["varlen", "prefill", "decode"])
 @pytest.mark.parametrize("seed", range(12))
 def test_wild_values_on_the_device_cause_no_stray_access(form, seed, watch, eager_splits):

@@ -76,6 +76,18 @@ def test_after_warming_up_no_length_compiles_again(name, form, needs, monkeypatc
     assert card.variants == compiled
 
 
+def test_after_warming_up_a_step_may_leave_out_its_spans_or_its_tree(monkeypatch):
+    card = Card("h100", usual_spec("h100", "prefill", 64, needs=["spans", "tree"]), monkeypatch)
+    card.kernel.warmup()
+    card.run(card.planned(19, 37, 2))
+    compiled = set(card.variants)
+    for left_out in (["span_table"], ["tree_table"], ["span_table", "tree_table"]):
+        call = card.planned(40, 9000, 1)
+        call.batch = dataclasses.replace(call.batch, **dict.fromkeys(left_out))
+        card.run(call)
+    assert card.variants == compiled
+
+
 def test_later_layers_and_later_steps_skip_tritons_look_up(monkeypatch):
     card = Card("h100", usual_spec("h100", "decode", 128), monkeypatch)
     for kv_len in (5000, 5001, 5002):

@@ -1,7 +1,7 @@
 """The backend's kernel, as the host sees it: plans, buffers and autograd."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from attn_registry import Setup
 from attn_registry.toolkit import Batch, Call, Kernel, Result, first_order_only
 
-from .arguments import Arguments, Layout, kinds, signature
+from .arguments import INT32_MAX, Arguments, Layout, kinds, signature
 from .kernels import backward
 from .kernels.problem import Inputs, Static
 from .launch import Card, Forward
@@ -62,20 +62,34 @@ class TritonKernel(Kernel):
             known(inputs, out, lse)
             return out, lse
 
+        layout = self._arguments.layout(inputs, call.batch, with_lse)
+        role = self._role(layout.static, layout.sizes.max_q_len)
+
         def run(tile: Tile) -> Forward:
-            (prepared := self._prepare(call, layout, inputs, role, tile))(inputs, out, lse)
+            prepared = self._prepare(call, layout, inputs, role, tile)
+            prepared(inputs, out, lse)
             return prepared
 
-        layout = self._arguments.layout(inputs, call.batch, with_lse)
-        static, role = layout.static, self._role(layout.static, layout.sizes.max_q_len)
         if len(launches) >= _MOST_LAUNCHES:
             launches.clear()
-        launches[key] = self._card.with_fitting_tile(role, static, run)
+        launches[key] = self._card.with_fitting_tile(role, layout.static, run)
         if self._warming_up:
             self._warming_up = False
-            for each in {role, "short_tile", self._role(static, 1 if self.spec.form == "decode" else 1 << 20)}:
-                self._prepare(call, layout, inputs, each, self._card.tile(each, static)).compile(inputs, out, lse)
+            self._compile_others(call, inputs, out, lse)
         return out, lse
+
+    def _compile_others(self, call: Call, inputs: Inputs, out: Tensor, lse: Tensor | None) -> None:
+        """For short and long queries, for the merge, and for steps without spans or a tree."""
+        batches = [call.batch]
+        for table in ("span_table", "tree_table"):
+            without: dict[str, Any] = {table: None}
+            batches += [replace(each, **without) for each in batches if each and getattr(each, table)]
+        for batch in batches:
+            layout = self._arguments.layout(inputs, batch, lse is not None)
+            for role in {"short_tile", self._role(layout.static, 1 if self.spec.form == "decode" else INT32_MAX)}:
+                self._prepare(call, layout, inputs, role, self._card.tile(role, layout.static)).compile(
+                    inputs, out, lse
+                )
 
     def backward(self, call: Call, noise: Tensor | None, saved: backward.Saved) -> list[Tensor]:
         inputs = self._arguments.inputs(call)._replace(noise=noise)
@@ -83,11 +97,9 @@ class TritonKernel(Kernel):
         grads = [_buffer(call, each.shape, each.dtype) for each in (call.q, call.k, call.v)]
 
         def run(kernel: Any, results: list[Tensor], tile: Tile) -> None:
-            by_rows = kernel is backward.query_gradients
-            count, block = (
-                (layout.sizes.tokens * layout.static.group, tile.rows) if by_rows else (layout.sizes.keys, tile.keys)
-            )
-            items = -(-count // block) if self.spec.form == "dense" else count // block + layout.sizes.sequences
+            sizes, by_rows = layout.sizes, kernel is backward.query_gradients
+            count, block = (sizes.tokens * layout.static.group, tile.rows) if by_rows else (sizes.keys, tile.keys)
+            items = -(-count // block) if self.spec.form == "dense" else count // block + sizes.sequences
             schedule = card.schedule(layout, Work(items, 0, 0), items)
             static = layout.static._replace(rows=tile.rows, keys=tile.keys)
             variant = static, kinds(*inputs, *layout.step, *saved, *results)

@@ -15,7 +15,7 @@ from .kernels.problem import MOST_ROWS, Axes, Inputs, Problem, Rules, Static, St
 from .tiles import padded
 
 _MOST_ROWS: int = MOST_ROWS.value
-_INT32_MAX = (1 << 31) - 1
+INT32_MAX = (1 << 31) - 1
 _FAR = opaque(1 << 31)
 # isinstance is slow to find that something is no tensor.
 _NO_TENSORS = {type(None), float, int}
@@ -211,9 +211,9 @@ def _step(batch: Batch | None, sizes: Sizes, pages: int, static: Static) -> Step
         page_table=paged and paged.page_table,
         table_stride=opaque(paged.page_table.stride(0) if paged else 0),
         sequences=opaque(sizes.sequences),
-        tokens=opaque(min(sizes.tokens, _INT32_MAX)),
-        keys=opaque(min(sizes.keys, _INT32_MAX)),
-        pages=opaque(min(pages, _INT32_MAX)),
+        tokens=opaque(min(sizes.tokens, INT32_MAX)),
+        keys=opaque(min(sizes.keys, INT32_MAX)),
+        pages=opaque(min(pages, INT32_MAX)),
         selected=opaque(sizes.selected),
         span_offsets=span_offsets,
         spans=spans,
