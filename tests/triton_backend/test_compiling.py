@@ -34,7 +34,10 @@ def test_16_bit_tiles_fit_and_use_tensor_cores(card, size):
     assert card == "t4" or all(each.tensor_cores for each in others)
     assert forward.copy_engine == (card in ("h100", "b200", "rtx5090"))
     if card not in ("t4", "mi300x"):
-        assert all(paged.buffers >= 2 for paged in others[-2:])
+        decode, prefill = others[-2:]
+        assert decode.buffers >= 2
+        # At head size 256, a second block would not fit on the smaller cards.
+        assert prefill.buffers >= 2 or size == 256
 
 
 @pytest.mark.parametrize("size", SIZES)

@@ -138,7 +138,7 @@ def test_a_grid_is_within_the_limits_of_cuda_and_hip(programs):
 
 
 def test_more_programs_than_that_are_refused():
-    with pytest.raises(ar.AttentionError, match="2,147,483,648 programs.*Split the batch"):
+    with pytest.raises(ar.AttentionError, match=r"2,147,483,648 programs.*Split the batch"):
         launch.Launch(None, 2**31, {}, None)
 
 
