@@ -3,7 +3,6 @@
 It times all Python from `Attention.forward` to Triton's C launcher. That launcher, and CUDA's own time, are left out.
 """
 
-import statistics
 import time
 import warnings
 from functools import partial
@@ -12,9 +11,10 @@ import torch
 
 import attn_registry as ar
 from attn_backends.triton import attention_backends
+from attn_registry.toolkit import Kernel
 from cross_compile import driver_for, kernel_for, sample_call, usual_spec
 
-CALLS, ROUNDS = 100, 31
+CALLS, ROUNDS = 5, 300
 SHAPES = {
     "decode, 256 requests": ("decode", 1, 200, 256),
     "decode, split and merged": ("decode", 1, 4096, 2),
@@ -24,40 +24,53 @@ SHAPES = {
 }
 
 
-def rivals(form, q_len, kv_len, sequences):
-    """A call that finds its launches, and one that must prepare them, as the first layer of a step does."""
-    (declared,), spec, registry = attention_backends(), usual_spec("h100", form, 128), ar.Registry(installed=False)
-    kernel = kernel_for("h100", spec)
+class Idle(Kernel):
+    """Leaves only the registry's own checks."""
+
+    def run(self, call):
+        return call.q, None
+
+
+def bound_call(kernel, call):
+    (declared,), registry = attention_backends(), ar.Registry(installed=False)
     kernel.device = torch.device("cpu")
     claims = {"contract": 3, "hardware": "cpu", "capabilities": declared.capabilities}
     registry.register(ar.Backend(name="on_h100", **claims, build=lambda _: kernel))
-    attn, call = ar.Attention(spec, "on_h100", "cpu", registry=registry), sample_call(spec, q_len, kv_len, sequences)
-    plan = None
-    if spec.paged:
+    attn, plan = ar.Attention(kernel.spec, "on_h100", "cpu", registry=registry), None
+    if kernel.spec.paged:
         indices = call.batch.host
-        offsets = indices.cu_seqlens_q if form == "prefill" else None
+        offsets = indices.cu_seqlens_q if kernel.spec.form == "prefill" else None
         plan = attn.plan(page_table=indices.page_table, kv_lens=indices.kv_lens, cu_seqlens_q=offsets)
-    later = partial(attn, call.q, call.k, call.v, plan)
+    return partial(attn, call.q, call.k, call.v, plan), plan
+
+
+def rivals(form, *sizes):
+    """No kernel; a call that finds its launches; and one that prepares them, as the first layer of a step does."""
+    spec = usual_spec("h100", form, 128)
+    kernel, call = kernel_for("h100", spec), sample_call(spec, *sizes)
+    later, plan = bound_call(kernel, call)
     later()
     state = next(iter(plan._steps.values())).state if plan else kernel._unplanned
-    return later, lambda: (state.launches.clear(), later())
+    return bound_call(Idle(kernel.setup), call)[0], later, lambda: (state.launches.clear(), later())
 
 
 def microseconds(calls):
-    samples = [[] for _ in calls]
+    """The best of many short rounds, in turns."""
+    best = [float("inf")] * len(calls)
     for _ in range(ROUNDS):
-        for call, own in zip(calls, samples, strict=True):
+        for at, call in enumerate(calls):
+            call()
             start = time.perf_counter()
             for _ in range(CALLS):
                 call()
-            own.append((time.perf_counter() - start) / CALLS * 1e6)
-    return [statistics.median(own) for own in samples]
+            best[at] = min(best[at], (time.perf_counter() - start) / CALLS * 1e6)
+    return best
 
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")
-    print("| A call | Later layers | A step's first layer | Ratio |\n|---|---|---|---|")
+    print("| A call | With no kernel | With triton | Ratio | In a step's first layer |\n|---|---|---|---|---|")
     with driver_for(ar.load_platform("h100")), torch.no_grad():
         for name, shape in SHAPES.items():
-            later, first = microseconds(rivals(*shape))
-            print(f"| {name} | {later:.0f} us | {first:.0f} us | {later / first:.2f}x |", flush=True)
+            idle, later, first = microseconds(rivals(*shape))
+            print(f"| {name} | {idle:.0f} us | {later:.0f} us | {later / idle:.1f}x | {first:.0f} us |", flush=True)
