@@ -57,7 +57,7 @@ class OptionSearch:
     def _timed(self, found: dict[str, Any]) -> TimedBackend:
         candidate = self.candidate
         assessment = assess(candidate, self.spec, [self.platform], with_options(self.request, candidate, found))
-        declaration = packed(candidate.name, (candidate.backend, found | self.given))
+        declaration = packed(candidate.name, (candidate.without_providers, found | self.given))
         return TimedBackend(candidate.name, software_of(self.catalog, assessment), declaration, tuple(found))
 
 
