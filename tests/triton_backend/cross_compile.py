@@ -13,14 +13,17 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 import attn_registry as ar
-from attn_backends.triton.adapter import build
-from attn_registry.toolkit import Batch, Call, Indices
+from attn_backends.triton import launch
+from attn_backends.triton.adapter import TritonKernel
+from attn_backends.triton.options import OPTIONS
+from attn_registry.toolkit import Batch, Call, Indices, RequestTable
 from attn_registry.toolkit._dtypes import TORCH_DTYPES
 
 CARDS = ["t4", "a100", "a10", "l40s", "h100", "b200", "rtx5090", "mi300x"]
@@ -37,6 +40,9 @@ class Compiled(NamedTuple):
     tensor_cores: str
     #: ptxas gave up overlapping Hopper's matrix instructions, and waits for each one.
     serialised: bool
+    #: The copies of a block of keys that its main loop keeps in shared memory, to load one while it uses another.
+    buffers: int
+    copy_engine: bool
 
 
 @contextlib.contextmanager
@@ -44,9 +50,18 @@ def driver_for(platform):
     target = GPUTarget("cuda", platform.sm, 32) if platform.sm else GPUTarget("hip", platform.arch, 64)
     drivers, before = triton.runtime.driver, triton.runtime.driver._active
     # Triton keeps a cache for each device, so each card gets a number of its own.
+    utils = SimpleNamespace(
+        get_device_properties=lambda _: {"max_shared_mem": platform.shared_memory_bytes},
+        unload_module=lambda _: None,
+        load_binary=lambda *_: (0, 0, 0, 0, 1024),
+    )
     drivers.set_active(
         SimpleNamespace(
-            get_current_device=lambda: platform.name, get_current_stream=lambda _: 0, get_current_target=lambda: target
+            get_current_device=lambda: platform.name,
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda: target,
+            launcher_cls=lambda *_: lambda *_: None,
+            utils=utils,
         )
     )
     try:
@@ -55,27 +70,32 @@ def driver_for(platform):
         drivers.set_active(before)
 
 
-def compile_call(card, spec, q_len=300, kv_len=500, sequences=2, mask=torch.bool, only=None):
+def kernel_for(card, spec, **options):
+    """The backend's kernel for a card, on tensors that lie on the CPU."""
+    options = {each.name: each.default for each in OPTIONS} | options
+    kernel = TritonKernel(ar.Setup(spec=spec, platform=ar.load_platform(card), options=options))
+    kernel._card._properties = SimpleNamespace(multi_processor_count=132, L2_cache_size=50 << 20)
+    return kernel
+
+
+def compile_call(card, spec, q_len=300, kv_len=200, sequences=2, mask=torch.bool, only=None, **options):
     """Every kernel that one call of this spec launches, the backward pass included if it needs gradients."""
-    platform, found = ar.load_platform(card), []
-    kernel = build(ar.Setup(spec=spec, platform=platform))
-    kernel.device = torch.device("cpu")
+    kernel, found, real = kernel_for(card, spec, **options), [], launch.Launch.through_triton
 
-    def instead_of_launching(function, grid, *arguments, **options):
-        if only in (None, function.__name__):
-            found.append(_measure(function.warmup(*arguments, grid=grid, **options, enable_fp_fusion=True)))
+    def instead_of_launching(self, arguments, only_compile):
+        if only in (None, self._kernel.__name__):
+            found.append(_measure(real(self, arguments, only_compile=True)))
 
-    kernel._launcher.launch = instead_of_launching
-    call = _call(spec, 1 if spec.form == "decode" else q_len, kv_len, sequences, mask)
+    call = sample_call(spec, 1 if spec.form == "decode" else q_len, kv_len, sequences, mask)
     call.state = call.batch and kernel.plan(call.batch)
-    with driver_for(platform):
+    with driver_for(kernel.setup.platform), mock.patch.object(launch.Launch, "through_triton", instead_of_launching):
         out, _ = kernel.run(call)
         if "grad" in spec.needs:
             out.backward(torch.empty_like(out))
     return found
 
 
-def _call(spec, q_len, kv_len, sequences, mask):
+def sample_call(spec, q_len, kv_len, sequences, mask=torch.bool):
     def tensor(*shape, dtype=spec.dtype):
         return torch.empty(shape, dtype=TORCH_DTYPES[dtype], requires_grad="grad" in spec.needs)
 
@@ -90,14 +110,27 @@ def _call(spec, q_len, kv_len, sequences, mask):
         sinks=torch.empty(spec.num_heads) if "sinks" in spec.needs else None,
         alibi_slopes=torch.empty(spec.num_heads) if "alibi" in spec.needs else None,
         return_lse="lse" in spec.needs,
+        dropout=spec.dropout,
+        key_indices=torch.zeros(*q_axes, kv_len, dtype=torch.int32) if "selected_keys" in spec.needs else None,
+        k_scales=torch.ones(spec.num_kv_heads) if "tensor_scales" in spec.needs else None,
     )
-    if spec.form != "dense":
-        shapes = {"cu_seqlens_q": [sequences + 1], "cu_seqlens_k": [sequences + 1], "kv_lens": [sequences]}
-        shapes["page_table"] = [sequences, pages]
-        indices = Indices(**{name: torch.zeros(shape, dtype=torch.int32) for name, shape in shapes.items()})
+    call.v = call.k[..., : spec.head_size_v] if spec.latent else call.v
+    steps = torch.arange(sequences + 1, dtype=torch.int32)
+    tables = {
+        field: RequestTable(steps.clone(), steps.new_zeros(sequences, columns))
+        for need, field, columns in (("spans", "span_table", 2), ("tree", "tree_table", 3))
+        if need in spec.needs
+    }
+    if spec.form != "dense" or tables:
+        indices = Indices(
+            cu_seqlens_q=steps * q_len,
+            cu_seqlens_k=steps * kv_len,
+            kv_lens=steps.diff() * kv_len,
+            page_table=steps.new_zeros(sequences, pages),
+        )
         lengths = {"q_lens": (q_len,) * sequences, "kv_lens": (kv_len,) * sequences}
         bounds = {"max_q_len": q_len, "max_kv_len": kv_len, "page_size": spec.page_size}
-        call.batch = Batch(**lengths, **bounds, host=indices, device=indices, fixed=False, metadata={})
+        call.batch = Batch(**lengths, **bounds, **tables, host=indices, device=indices, fixed=False, metadata={})
     return call
 
 
@@ -119,9 +152,10 @@ def _measure(compiled):
                 serialised = machine_code.count("WARPGROUP.DEPBAR") >= machine_code.count("HGMMA")
         registers, spilled = (re.search(rf"{key}:(\d+)", usage) for key in ("REG", "STACK"))
     cores = next((name for name in ("tcgen05.mma", "wgmma", "mma.sync", "v_mfma") if name in code), "")
-    return Compiled(
-        compiled.name, compiled.hash, compiled.metadata.shared, int(registers[1]), int(spilled[1]), cores, serialised
-    )
+    depths = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x(?:\d+x)*b?f\d", compiled.asm["ttgir"])
+    sizes = compiled.metadata.shared, int(registers[1]), int(spilled[1])
+    pipeline = max(map(int, depths), default=1), "cp.async.bulk.tensor" in code
+    return Compiled(compiled.name, compiled.hash, *sizes, cores, serialised, *pipeline)
 
 
 def usual_spec(card, form, size, wide=False, **options):
@@ -143,28 +177,39 @@ def compile_row(card, size, wide=False):
 
 
 def compile_every_option(card):
-    options = {"window": (99, 0), "chunk": 512, "softcap": 30.0, "head_size_v": 64}
-    specs = [usual_spec(card, "dense", 72, needs=["mask", "alibi", "sinks", "lse", "grad"], **options)]
-    for form, kv_dtype in (("prefill", "fp8_e5m2"), ("decode", "fp8_e4m3")):
-        needs = ["alibi", "sinks", "lse"]
-        specs.append(usual_spec(card, form, 128, page_size=3, kv_dtype=kv_dtype, needs=needs, **options))
-    return [each for spec in specs for each in compile_call(card, spec)]
+    options, needs = {"window": (99, 0), "chunk": 512, "softcap": 30.0, "head_size_v": 64}, ["alibi", "sinks", "lse"]
+    paged = {"page_size": 3, **options}
+    dense = usual_spec(card, "dense", 72, dropout=0.1, needs=[*needs, "mask", "grad", "spans"], **options)
+    prefill = usual_spec(card, "prefill", 128, kv_dtype="fp8_e5m2", needs=[*needs, "spans", "tree"], **paged)
+    needs += ["selected_keys", "tensor_scales"]
+    decode = usual_spec(card, "decode", 128, kv_dtype="fp8_e4m3", needs=needs, **paged)
+    return [*compile_call(card, dense), *compile_call(card, prefill), *compile_call(card, decode, kv_len=2048)]
+
+
+def compile_latent(card, heads, wide=False, **options):
+    """DeepSeek's decode."""
+    fields = {"latent": True, "num_heads": heads, "num_kv_heads": 1, "head_size_v": 512, "scale": 0.07, "page_size": 64}
+    return compile_call(card, usual_spec(card, "decode", 576, wide, **fields, **options))
 
 
 def _table_row(job):
     card, size = job
+    kernels = compile_row(card, size) if size else [*compile_latent(card, 16), *compile_latent(card, 128)]
     cells = [
         f"{each.shared // 1024} / {each.registers}" + (f" / **{each.spilled}**" if each.spilled else "")
-        for each in compile_row(*job)
+        for each in kernels
     ]
     target = ar.load_platform(card).hardware.split()[1]
-    return f"| {' | '.join([target, str(size), *cells])} |"
+    return f"| {' | '.join([target, *([str(size)] if size else []), *cells])} |"
 
 
 if __name__ == "__main__":
-    print("| Target | Head size | Forward | dQ | dK and dV | Decode | Paged prefill |")
-    print("|---" * 7 + "|")
-    jobs = itertools.product(sys.argv[1:] or CARDS, SIZES)
+    tables = {
+        ("Target", "Head size", "Forward", "dQ", "dK and dV", "Decode", "Paged prefill"): SIZES,
+        ("Target", "Latent decode, 16 heads", "128 heads"): [None],
+    }
     with ProcessPoolExecutor() as pool:
-        for row in pool.map(_table_row, jobs):
-            print(row, flush=True)
+        for headers, sizes in tables.items():
+            print(f"\n| {' | '.join(headers)} |\n{'|---' * len(headers)}|")
+            for row in pool.map(_table_row, itertools.product(sys.argv[1:] or CARDS, sizes)):
+                print(row, flush=True)
