@@ -52,9 +52,9 @@ def throughput(model: str, layers: int) -> None:
         raise SystemExit("The two backends gave different texts.")
 
 
-def report(engine: str, steps: dict) -> None:
+def report(engine: str, length: int, steps: dict) -> None:
     for name, seconds in zip(steps, medians([*steps.values()], 500, "cpu"), strict=True):
-        print(f"{engine}, {PLANNED} requests of {PROMPT:,} tokens, {name}: {seconds * 1e3:.3f} ms")
+        print(f"{engine}, {PLANNED} requests of {length:,} tokens, {name}: {seconds * 1e3:.3f} ms")
 
 
 def vllm_planning(model: str) -> None:
@@ -72,7 +72,7 @@ def vllm_planning(model: str) -> None:
 
     builder.build_for_cudagraph_capture(batch(PLANNED + 1))
     batches = {"decode": batch(PLANNED), "mixed": batch(PLANNED, 500), "graph replay": batch(PLANNED + 1)}
-    report("vLLM", {name: partial(builder.build, 0, each) for name, each in batches.items()})
+    report("vLLM", PROMPT, {name: partial(builder.build, 0, each) for name, each in batches.items()})
 
 
 def sglang_planning(model: str) -> None:
@@ -87,13 +87,21 @@ def sglang_planning(model: str) -> None:
     runner, *_ = _load_rank_model(settings, PortArgs.init_new(settings), 0, 0, set_cpu_affinity=False)
     backend, rows = runner.torch_runner.attn_backend, torch.arange(PLANNED)
     common = {"batch_size": PLANNED, "req_pool_indices": rows, "out_cache_loc": rows, "bidir_blocks": None}
-    common |= {"seq_lens_cpu": torch.full((PLANNED,), PROMPT), "extend_seq_lens_cpu": [500] + [1] * (PLANNED - 1)}
-    decode, mixed = (SimpleNamespace(forward_mode=each, **common) for each in (ForwardMode.DECODE, ForwardMode.MIXED))
-    steps = {
-        "decode": partial(backend.init_forward_metadata, decode),
-        "mixed": partial(backend.init_forward_metadata, mixed),
-    }
-    report("SGLang", steps | {"graph replay": partial(backend.init_forward_metadata_out_graph, decode)})
+    # With short requests, next to nothing of the time is the gather of the page table.
+    for length in (PROMPT, 16):
+        common |= {
+            "seq_lens_cpu": torch.full((PLANNED,), length),
+            "extend_seq_lens_cpu": [length // 2] + [1] * (PLANNED - 1),
+        }
+        decode, mixed = (
+            SimpleNamespace(forward_mode=each, **common) for each in (ForwardMode.DECODE, ForwardMode.MIXED)
+        )
+        steps = {
+            "decode": partial(backend.init_forward_metadata, decode),
+            "mixed": partial(backend.init_forward_metadata, mixed),
+            "graph replay": partial(backend.init_forward_metadata_out_graph, decode),
+        }
+        report("SGLang", length, steps)
 
 
 #: The engine that each part runs.

@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lengths", type=_lengths, metavar="N,N", help="keys, with as many queries (one in decode); or QUERIES:KEYS")
     add("--backend", type=names, action="extend", metavar="NAMES", help="(default: all that could be chosen unasked)")
     add_backend_options(add)
+    add("--search", action="store_true", help="first search the options that backends offer, such as tiles")
     add("--rounds", type=int, default=9, metavar="N", help="turns for each candidate (default: 9)")
     add(
         "--timeout", type=float, default=600, metavar="SECONDS", help="for one candidate's start or turn (default: 600)"
@@ -50,6 +51,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
         "lengths",
         "backend",
         "backend_options",
+        "search",
         "rounds",
         "timeout",
         "measurements",

@@ -151,6 +151,8 @@ class Option:
         default: The value when the user gives none.
         required: The user must give one.
         example: A valid value for a required one. `verify` and `warmup` use it.
+        candidates: From a `Setup` to the values, besides the default, that `tune` may search. They must be JSON
+            values, and change only the speed.
 
     Raises:
         PluginError: A field has the wrong type.
@@ -161,10 +163,13 @@ class Option:
     default: Any = None
     required: bool = False
     example: Any = None
+    candidates: Callable[[Setup], Iterable[Any]] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not (self.convert is None or callable(self.convert)):
             raise PluginError(f"An Option takes a name and then a function, not {self.name!r} and {self.convert!r}.")
+        if not (self.candidates is None or callable(self.candidates)):
+            raise PluginError(f"An Option's candidates must be a function of the Setup, not {self.candidates!r}.")
 
 
 @dataclass(frozen=True)

@@ -90,11 +90,16 @@ class Timing:
     first_call_seconds: float | None = None
     page_size: int | None = None
     message: str = ""
+    #: The options in `software` whose values won a search. Layers get those, unless the user sets others.
+    searched: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         set_fields(self, software=FrozenMap(self.software), status=one_of("status", self.status, STATUSES))
-        if not all(isinstance(each, str) for each in (self.name, self.message, *self.software.values())):
-            raise AttentionError("name, message and the values of software must be text.")
+        set_fields(self, searched=tuple(self.searched))
+        if not all(
+            isinstance(each, str) for each in (self.name, self.message, *self.searched, *self.software.values())
+        ):
+            raise AttentionError("name, message, searched and the values of software must be text.")
         if self.page_size is not None:
             whole("page_size", self.page_size)
         if self.status == "ok":
@@ -110,7 +115,8 @@ class Timing:
         return self.high < other.low and self.seconds * _LEAST_LEAD <= other.seconds
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"software": dict(self.software)}
+        values = vars(self) | {"software": dict(self.software), "searched": list(self.searched)}
+        return {key: value for key, value in values.items() if key != "searched" or value}
 
 
 @dataclass(frozen=True, kw_only=True)

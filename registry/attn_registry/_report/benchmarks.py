@@ -15,7 +15,8 @@ def jobs_for(problems: Sequence[Problem], device: str, placed: Iterable[Placemen
     """FlexAttention comes last, because it compiles for many seconds at each size."""
     own = [each for each in placed if each.seed is not None and each.device == device]
     backends = {
-        each.candidate.name: packed(each.candidate.name, (each.candidate.without_providers, each.options)) for each in own
+        each.candidate.name: packed(each.candidate.name, (each.candidate.without_providers, each.options))
+        for each in own
     }
     jobs = [
         Job(problem, device, name, backends.get(name), rounds)

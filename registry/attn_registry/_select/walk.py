@@ -18,6 +18,7 @@ from .measured import Evidence
 from .parsing import ANY, Chain, chain_text
 from .request import Request
 from .requirements import not_evaluated
+from .searched import with_stored_options
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ def decide(
     measurements: Sequence[Measurement] = (),
 ) -> Decision:
     """`failures` rules out candidates, by name, whose constructors have failed."""
+    request = with_stored_options(catalog, spec, platforms, request, measurements)
     assessments = [assess(candidate, spec, platforms, request) for candidate in catalog.candidates]
     for index, each in enumerate(assessments):
         if failure := failures.get(each.candidate.name):

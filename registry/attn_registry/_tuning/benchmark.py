@@ -11,9 +11,11 @@ from .timer import Prepare
 
 
 class TimedBackend(NamedTuple):
+    #: In a search, the value on trial follows after a space.
     name: str
     software: Mapping[str, str]
     declaration: bytes
+    searched: tuple[str, ...] = ()
 
 
 class Benchmark:
@@ -32,12 +34,13 @@ class Benchmark:
             low, middle, high = statistics.quantiles([max(each, 1e-9) for each in own], method="inclusive")
             self._fields[name] |= {"seconds": middle, "low": min(low, middle), "high": max(high, middle)}
         return tuple(
-            Timing(name=each.name, software=each.software, **self._fields[each.name]) for each in self._candidates
+            Timing(name=each.name, software=each.software, searched=each.searched, **self._fields[each.name])
+            for each in self._candidates
         )
 
     def _attempt(self, rounds: int, starting: Callable[[str], None]) -> dict[str, list[float]] | None:
         """None if the child was lost. All rounds then run again, so that they come from one process."""
-        for name, _, declaration in self._candidates:
+        for name, _, declaration, _ in self._candidates:
             if "status" not in self._fields[name]:
                 starting(name)
                 # A second attempt would find the compiler's cache warm, so the first one's cost is kept.

@@ -85,6 +85,12 @@ class Tuning:
                 for each in run.timings
                 if each.status != "ok"
             ]
+            lines += [
+                f"{each.name} has searched "
+                + ", ".join(f"{key}={each.software[f'option {key}']}" for key in each.searched)
+                for each in runs[0].timings
+                if each.searched
+            ]
         lines += ["", f"Stored in {self.path}." if self.path else "Not stored."]
         return "\n".join(map(escaped, lines))
 

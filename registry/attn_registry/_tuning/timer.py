@@ -79,7 +79,8 @@ class Timer:
         if name not in self._registries:
             self._registries[name] = Registry(installed=False)
             self._registries[name].register(backend)
-        attn = Attention(spec, name, backend_options={name: options}, registry=self._registries[name]).eval()
+        pin = name.partition(" ")[0]
+        attn = Attention(spec, pin, backend_options={pin: options}, registry=self._registries[name]).eval()
         assessment = attn._decision(self._device).backends[0]
         lengths = HostSequences((sizes.q_len or 1,) * (sizes.batch or 1), (sizes.kv_len or 1,) * (sizes.batch or 1))
         sample = self._sample(assessment, lengths)

@@ -7,29 +7,27 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from datetime import UTC, datetime
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from .._data.errors import AttentionError, AttentionWarning
-from .._data.measurements import Measurement, device_key
+from .._data.measurements import Measurement, Sizes, Timing, device_key
 from .._data.platform import Platform
 from .._data.selection import NoBackendError
 from .._data.spec import Spec, require_spec
 from .._data.values import finite, whole
 from .._integrations.handle import Handle
-from .._isolation.worker import Worker, packed
+from .._isolation.worker import Worker
 from .._machine.detect import detect_platforms
 from .._machine.resolve import device_platform
 from .._models.workload import model_specs
 from .._registry.catalog import Catalog
 from .._registry.registry import Registry
 from .._select import stored
-from .._select.assess import assess
 from .._select.machine import with_software
-from .._select.measured import software_of
 from .._select.parsing import ANY, Chain, OptionsLike, RequestLike, parse_chain
 from .._select.request import Demand, Request, capture_request, given_options, measurements_in_force
 from .._select.scope import registry_in_force
@@ -39,6 +37,7 @@ from .benchmark import Benchmark, TimedBackend
 from .clocks import Clock
 from .recorded import Recorded
 from .report import Tuning
+from .search import OptionSearch
 from .sizes import BatchSizes, Lengths, sizes_for
 from .timer import Timer
 
@@ -58,6 +57,7 @@ def tune(
     registry: Registry | None = None,
     progress: Callable[[str, int, int], None] | None = None,
     clock: Clock | None = None,
+    search: bool = False,
 ) -> Tuning:
     """Check and time the candidates for some layers on this machine, and store the results for the selector.
 
@@ -76,6 +76,7 @@ def tune(
         registry: A private registry to use in place of the one in force.
         progress: Called with what is running, the runs done, and their number.
         clock: Gives seconds in place of the real clock. It is called in the measuring process.
+        search: First search the options that backends offer for it, such as tiles. Layers then get the winners.
 
     Returns:
         The measurements. A candidate's crash, hang or wrong result is one of them, not an exception.
@@ -113,9 +114,22 @@ def tune(
             progress(what, len(runs), len(benchmarks))
 
     with closing(Worker(partial(Timer, platform.device, clock), timeout)) as worker:
+
+        def measure(spec: Spec, sizes: Sizes, rivals: Sequence[TimedBackend]) -> tuple[Timing, ...]:
+            benchmark = Benchmark(worker, rivals, spec, sizes, on_gpu=platform.kind != "cpu")
+            return benchmark.run(rounds, lambda name: tell(f"{name} at {sizes}"))
+
+        @cache
+        def timed(spec: Spec) -> list[TimedBackend]:
+            if not search:
+                return [each.recall(store.earlier(spec, platform)) for each in candidates[spec]]
+            own = [sizes for each, sizes in benchmarks if each == spec]
+            return [
+                each.run(lambda trials: [measure(spec, sizes, trials) for sizes in own]) for each in candidates[spec]
+            ]
+
         for spec, sizes in benchmarks:
-            benchmark = Benchmark(worker, candidates[spec], spec, sizes, on_gpu=platform.kind != "cpu")
-            timings = benchmark.run(rounds, lambda name, sizes=sizes: tell(f"{name} at {sizes}"))  # type: ignore[misc]
+            timings = measure(spec, sizes, timed(spec))
             date = datetime.now(UTC).isoformat(timespec="seconds")
             runs.append(Measurement(device=device_key(platform), spec=spec, sizes=sizes, date=date, timings=timings))
             # At once, so that an interruption loses only the run in progress.
@@ -132,6 +146,10 @@ class _Store:
 
     def __init__(self, path: Path | None, overwrite: bool) -> None:
         self.path, self._overwrite = path, overwrite
+
+    def earlier(self, spec: Spec, platform: Platform) -> list[Measurement]:
+        with warnings.catch_warnings(action="ignore"):  # `add` reports a file that cannot be read.
+            return stored.runs_for(stored.source_of(self.path or False), spec, [platform])
 
     def add(self, run: Measurement) -> None:
         try:
@@ -156,7 +174,7 @@ def _many(values: Any) -> list[Any]:
 
 def _candidates(
     catalog: Catalog, spec: Spec, platform: Platform, around: Request, chain: Chain, given: dict[str, dict[str, Any]]
-) -> Sequence[TimedBackend]:
+) -> Sequence[OptionSearch]:
     """In declared order. The requests in force are left aside, since the results serve every request."""
     request = Request(demand=Demand(chain, "argument", "layer"), options=around.options, deny=around.deny)
     decision = decide(catalog, spec, (platform,), request, {})
@@ -170,6 +188,5 @@ def _candidates(
             warnings.warn(message, AttentionWarning, stacklevel=3)
     for candidate in map(by_name.__getitem__, decision.acceptable):
         options = {name: value for part in candidate.parts for name, value in given.get(part.name, {}).items()}
-        software = software_of(catalog, assess(candidate, spec, [platform], request))
-        found.append(TimedBackend(candidate.name, software, packed(candidate.name, (candidate.backend, options))))
+        found.append(OptionSearch(catalog, candidate, spec, platform, request, options))
     return found

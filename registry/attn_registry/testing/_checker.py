@@ -30,7 +30,9 @@ class Checker:
     def __init__(
         self, candidate: Candidate, device: str, options: Mapping[str, Any], timeout: float, threads: int | None = None
     ) -> None:
-        start = partial(_Child, packed(candidate.name, (candidate.without_providers, dict(options))), candidate.name, device)
+        start = partial(
+            _Child, packed(candidate.name, (candidate.without_providers, dict(options))), candidate.name, device
+        )
         # Most cases are tiny, and threads that spin between them are ruinous on a busy machine.
         env = {"OMP_WAIT_POLICY": "PASSIVE"} | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
         self._worker = Worker(start, timeout, env)
