@@ -11,8 +11,9 @@ from .errors import AttentionError
 from .frozen import set_fields
 from .locks import cached_property
 from .option_kinds import Derived
-from .options import DESCRIPTIONS, FEATURES, NEEDS, SPEC_OPTIONS, check_latent
+from .options import DESCRIPTIONS, FEATURES, NEEDS, SPEC_OPTIONS
 from .pattern import Pattern, Window
+from .spec_options import check_latent
 from .text import one_of
 from .values import DTYPES, FORMS, FP8_DTYPES, PAGED_FORMS, dtype_name, whole
 

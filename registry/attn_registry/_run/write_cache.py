@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from .._batch.integers import Ints, integers, sent_to
+from .._data.call_options import cache_scale, cache_scales
 from .._data.errors import AttentionError
-from .._data.options import cache_scale, cache_scales
 from .._data.values import FP8_DTYPES
 from ..toolkit._dtypes import QUERY_DTYPES, TORCH_DTYPES
 from .binding.shapes import is_latent_view, require_tensor

@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterable
 
 from .._batch.sequences import bounded_extent
+from .._data.call_options import sample_mask_shape
 from .._data.findings import Extent
-from .._data.options import sample_mask_shape
 from .._data.spec import Spec
 from .._select.assess import Assessment, reassess
 from .._select.requirements import unfit_hardware
