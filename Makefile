@@ -12,7 +12,7 @@ CPU_SIMD_FILES := $(wildcard $(addprefix plugins/cpu_simd/,*.toml setup.py csrc/
 CPP_FILES := $(wildcard plugins/cpu_simd/csrc/* plugins/cpu_simd/tests/*.cpp)
 WITH_CPU_SIMD := PYTHONPATH=$(abspath $(CPU_SIMD))
 
-.PHONY: .venv-engines run cpu-simd check test test-cpu-simd test-engines test-models test-upstream upstream lint bench gpu-report docs test-cuda-build
+.PHONY: .venv-engines run cpu-simd check test test-cpu-simd test-engines test-models test-triton test-upstream upstream lint bench gpu-report docs test-cuda-build
 
 run: cpu-simd
 	$(WITH_CPU_SIMD) $(BIN)/attn-registry list
@@ -31,7 +31,7 @@ check: lint
 	$(PYTEST) -m "not slow" $(ARGS)
 
 test: lint upstream
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m "not sweep" $(ARGS)
 
 # The deep kit on each instruction set, and more builds: Clang, ThreadSanitizer, and Arm under qemu.
 test-cpu-simd: $(VENV)/.dev $(CPU_SIMD)/.built
@@ -45,7 +45,11 @@ test-engines: .venv-engines
 test-models: $(VENV)/.dev
 	$(BIN)/python tests/runners/sweep.py $(ARGS)
 
-# The vendor adapters alone, against upstream's own host code.
+# Triton's kernels in the interpreter, and every tile compiled for every card. `make test` compiles a sample.
+test-triton: upstream
+	$(PYTEST) tests/triton_backend $(ARGS)
+
+# The vendor adapters against upstream's own host code, as every card. `make test` runs a sample.
 test-upstream: upstream
 	$(PYTEST) tests/upstream $(ARGS)
 

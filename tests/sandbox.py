@@ -7,7 +7,15 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
+
+
+def sampled(cases, keep):
+    """Parameters of a test. Those that `keep` turns down are marked `sweep`, which `make test` leaves out."""
+    rows = [each if isinstance(each, tuple) else (each,) for each in cases]
+    return [pytest.param(*row, marks=() if keep(*row) else pytest.mark.sweep) for row in rows]
 
 
 def run(*command, status=0, **options):

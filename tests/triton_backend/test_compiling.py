@@ -1,4 +1,4 @@
-"""Every tile of the table, compiled for the cards that use it."""
+"""Every tile of the table, compiled for the cards that use it. `make test-triton` runs them all."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import attn_registry as ar
-from sandbox import ROOT, run
+from sandbox import ROOT, run, sampled
 
 pytest.importorskip("triton", reason="Triton has no build for this system")
 
@@ -25,8 +25,8 @@ def assert_fits(card, kernels, spill_free):
         assert not (spill_free and each.spilled), each
 
 
-@pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("size", sampled(SIZES, lambda size: size == 128))
+@pytest.mark.parametrize("card", sampled(CARDS, lambda card: card in ("a100", "h100", "mi300x")))
 def test_16_bit_tiles_fit_and_use_tensor_cores(card, size):
     forward, *others = kernels = compile_row(card, size)
     assert_fits(card, kernels, spill_free=size <= 128)
@@ -40,6 +40,7 @@ def test_16_bit_tiles_fit_and_use_tensor_cores(card, size):
         assert prefill.buffers >= 2 or size == 256
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("card", CARDS)
 def test_float32_tiles_fit(card, size):
@@ -50,29 +51,31 @@ def test_float32_tiles_fit(card, size):
 
 
 @pytest.mark.parametrize("heads", [16, 128])
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("card", sampled(CARDS, lambda card: card in ("h100", "mi300x")))
 def test_latent_tiles_fit(card, heads):
     (kernel,) = kernels = compile_latent(card, heads)
     assert_fits(card, kernels, spill_free=heads == 16 and card != "t4")
     assert kernel.tensor_cores or card == "t4"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("card", ["t4", "mi300x"])
 def test_latent_float32_fits_the_smallest_shared_memory(card):
     assert_fits(card, compile_latent(card, 16, wide=True), spill_free=False)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("card", ["l40s", "h100", "mi300x"])
 def test_latent_tiles_fit_with_selected_keys_from_an_fp8_cache(card):
     assert_fits(card, compile_latent(card, 128, kv_dtype="fp8_e4m3", needs="selected_keys"), spill_free=False)
 
 
-@pytest.mark.parametrize("card", ["t4", "l40s", "h100", "b200", "mi300x"])
+@pytest.mark.parametrize("card", sampled(["t4", "l40s", "h100", "b200", "mi300x"], lambda card: card == "h100"))
 def test_every_option_compiles(card):
     assert_fits(card, compile_every_option(card), spill_free=False)
 
 
-@pytest.mark.parametrize("card", ["a100", "h100", "mi300x"])
+@pytest.mark.parametrize("card", sampled(["a100", "h100", "mi300x"], lambda card: card == "h100"))
 def test_every_option_compiles_with_the_oldest_triton(card):
     if not (folder := ROOT / ".upstream/oldest_triton").exists():
         pytest.skip("it has not been fetched: run make upstream")

@@ -1,4 +1,4 @@
-"""The vendor adapters against upstream's own host code, on CPU tensors. `make test-upstream` fetches it.
+"""The vendor adapters against upstream's own host code, on CPU tensors. `make test-upstream` fetches it and runs all.
 
 Each test is a short program that runs in a process of its own, with the names of pretend.py.
 """
@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from sandbox import ROOT, run
+from sandbox import ROOT, run, sampled
 
 pytestmark = pytest.mark.slow
 
@@ -26,16 +26,19 @@ def on(card, name, program):
 
 @pytest.mark.parametrize(
     ("name", "card", "every"),
-    [
-        *[("fa2", "a100", 1), ("fa2", "rtx5090", 5), ("fa3", "h100", 1), ("fa3", "l40s", 5)],
-        *[("fa4", "a100", 5), ("fa4", "h100", 3), ("fa4", "b200", 1), ("fa4", "rtx5090", 5)],
-        ("fa4_vllm", "b200", 7),
-        # Off Hopper its Python takes one route on every card.
-        *[("flashinfer", card, 5) for card in ("t4", "b200", "rtx5090")],
-        *[("flashinfer", "a100", 1), ("flashinfer", "h100", 1)],
-        *[("trtllm_mha", "h100", 1), ("trtllm_mha", "b200", 1), ("trtllm_mha", "rtx5090", 3)],
-        *[("cudnn", "a100", 3), ("cudnn", "h100", 1)],
-    ],
+    sampled(
+        [
+            *[("fa2", "a100", 1), ("fa2", "rtx5090", 5), ("fa3", "h100", 1), ("fa3", "l40s", 5)],
+            *[("fa4", "a100", 5), ("fa4", "h100", 3), ("fa4", "b200", 1), ("fa4", "rtx5090", 5)],
+            ("fa4_vllm", "b200", 7),
+            # Off Hopper its Python takes one route on every card.
+            *[("flashinfer", card, 5) for card in ("t4", "b200", "rtx5090")],
+            *[("flashinfer", "a100", 1), ("flashinfer", "h100", 1)],
+            *[("trtllm_mha", "h100", 1), ("trtllm_mha", "b200", 1), ("trtllm_mha", "rtx5090", 3)],
+            *[("cudnn", "a100", 3), ("cudnn", "h100", 1)],
+        ],
+        lambda name, card, every: every == 1,
+    ),
 )
 def test_what_we_declare_upstream_accepts(name, card, every):
     assert "cases" in on(card, name, f"conforms({name!r}, {every})")
@@ -97,29 +100,33 @@ REFUSALS = {
 }
 
 
-@pytest.mark.parametrize(("name", "card"), REFUSALS)
+@pytest.mark.parametrize(("name", "card"), sampled(REFUSALS, lambda name, card: name in ("fa2", "fa3", "trtllm_gen")))
 def test_what_we_decline_upstream_refuses_or_gets_wrong(name, card):
     on(card, name, REFUSALS[name, card])
 
 
 @pytest.mark.parametrize(
     ("name", "card", "module", "old", "new"),
-    [
-        ("fa2", "a100", "fa.flash", "lse.masked_fill(lse == torch.inf, -torch.inf)", "lse"),
-        ("fa3", "h100", "fa.flash", "spec.softmax_scale * call.k_scale", "spec.softmax_scale"),
-        ("fa4", "h100", "fa.fa4", 'options["learnable_sink"]', "_"),
-        ("flashinfer", "a100", "flashinfer.wrapped", "lse.mul_(math.log(2))", "lse"),
-        ("flashinfer", "a100", "flashinfer.wrapped", "[generation].popleft()", "[generation][-1]"),
-        ("flashinfer", "a100", "flashinfer.indices", "(lengths - 1) % size + 1", "lengths % size"),
-        ("trtllm_gen", "b200", "trtllm_mha.kernels", '"causal": spec.causal, ', ""),
-        ("xqa", "h100", "trtllm_mha.kernels", "call.q.contiguous()", "call.q"),
-        ("cudnn", "h100", "torch_cudnn_sdpa.kernel", " and q.shape[2] == k.shape[2]", ""),
-    ],
+    sampled(
+        [
+            ("fa2", "a100", "fa.flash", "lse.masked_fill(lse == torch.inf, -torch.inf)", "lse"),
+            ("fa3", "h100", "fa.flash", "spec.softmax_scale * call.k_scale", "spec.softmax_scale"),
+            ("fa4", "h100", "fa.fa4", 'options["learnable_sink"]', "_"),
+            ("flashinfer", "a100", "flashinfer.wrapped", "lse.mul_(math.log(2))", "lse"),
+            ("flashinfer", "a100", "flashinfer.wrapped", "[generation].popleft()", "[generation][-1]"),
+            ("flashinfer", "a100", "flashinfer.indices", "(lengths - 1) % size + 1", "lengths % size"),
+            ("trtllm_gen", "b200", "trtllm_mha.kernels", '"causal": spec.causal, ', ""),
+            ("xqa", "h100", "trtllm_mha.kernels", "call.q.contiguous()", "call.q"),
+            ("cudnn", "h100", "torch_cudnn_sdpa.kernel", " and q.shape[2] == k.shape[2]", ""),
+        ],
+        lambda name, *_: name == "fa2",
+    ),
 )
 def test_a_fault_in_an_adapter_is_caught(name, card, module, old, new):
     on(card, name, f"caught({name!r}, 'attn_backends.{module}', {old!r}, {new!r})")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "card", "feature", "module", "old", "new"),
     [
@@ -195,11 +202,13 @@ def test_a_provider_accepts_what_we_declare(provider, card, program):
     on(card, provider, f"from limits import *; {program}")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("card", ["h100", "rtx5090"])
 def test_the_fmha_v2_allow_list_is_its_dispatchers(card):
     on(card, "fmha_v2", f"import dispatcher; dispatcher.compare({card!r})")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("card", "fields"),
     [
@@ -274,12 +283,15 @@ def test_a_graph_plan_keeps_every_address_and_no_cache_is_copied(name, card, for
 
 @pytest.mark.parametrize(
     ("card", "form", "function"),
-    [
-        ("b200", "prefill", "trtllm_paged_attention_context"),
-        ("b200", "decode", "trtllm_paged_attention_decode"),
-        ("b200", "varlen", "trtllm_ragged_attention"),
-        ("h100", "prefill", "fmha_v2_run"),
-    ],
+    sampled(
+        [
+            ("b200", "prefill", "trtllm_paged_attention_context"),
+            ("b200", "decode", "trtllm_paged_attention_decode"),
+            ("b200", "varlen", "trtllm_ragged_attention"),
+            ("h100", "prefill", "fmha_v2_run"),
+        ],
+        lambda card, form, function: form == "decode",
+    ),
 )
 def test_skip_softmax_reaches_the_kernel_of_its_phase(card, form, function):
     program = f"""
