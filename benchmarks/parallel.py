@@ -88,7 +88,7 @@ def main() -> None:
     print(f"{machine('cpu')}; {arguments.length:,} causal tokens, 8 heads of 64, fp32\n", flush=True)
     launch(2, partial(speed, arguments.length, arguments.rounds))
     print("| Ranks | Scheme | Peak for each rank | With the backward pass |\n|---|---|---|---|", flush=True)
-    for size in (1, 2, 4, 8):
+    for size in (1, 2, 4):
         launch(size, partial(memory, arguments.length))
 
 
