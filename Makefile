@@ -12,7 +12,7 @@ CPU_SIMD_FILES := $(wildcard $(addprefix plugins/cpu_simd/,*.toml setup.py csrc/
 CPP_FILES := $(wildcard plugins/cpu_simd/csrc/* plugins/cpu_simd/tests/*.cpp)
 WITH_CPU_SIMD := PYTHONPATH=$(abspath $(CPU_SIMD))
 
-.PHONY: .venv-engines run cpu-simd check test test-cpu-simd test-engines test-models test-triton test-upstream upstream lint bench gpu-report docs test-cuda-build
+.PHONY: .venv-engines run cpu-simd check test test-cpu-simd test-engines test-models test-sweeps test-triton test-upstream upstream lint bench gpu-report docs test-cuda-build
 
 run: cpu-simd
 	$(WITH_CPU_SIMD) $(BIN)/attn-registry list
@@ -32,6 +32,10 @@ check: lint
 
 test: lint upstream
 	$(PYTEST) -m "not sweep" $(ARGS)
+
+# What `make test` takes only a sample of.
+test-sweeps: upstream
+	$(PYTEST) -m sweep $(ARGS)
 
 # The deep kit on each instruction set, and more builds: Clang, ThreadSanitizer, and Arm under qemu.
 test-cpu-simd: $(VENV)/.dev $(CPU_SIMD)/.built

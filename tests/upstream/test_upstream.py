@@ -37,7 +37,7 @@ def on(card, name, program):
             *[("trtllm_mha", "h100", 1), ("trtllm_mha", "b200", 1), ("trtllm_mha", "rtx5090", 3)],
             *[("cudnn", "a100", 3), ("cudnn", "h100", 1)],
         ],
-        lambda name, card, every: every == 1,
+        lambda name, card, every: every == 1 and (name, card) not in {("flashinfer", "h100"), ("trtllm_mha", "h100")},
     ),
 )
 def test_what_we_declare_upstream_accepts(name, card, every):
