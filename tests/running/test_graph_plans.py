@@ -6,7 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import attn_registry as ar
 from attn_registry import reference
-from attn_registry._run.calling import dispatch
+from attn_registry._run.calling import attend, dispatch
 from attn_registry._run.planning import plan as plan_module
 from imaginary import Compressed, Constant, backend, registry, small
 from problems import assert_matches
@@ -131,7 +131,8 @@ def test_wrong_uses():
 def test_capturing_is_refused_for_an_ordinary_plan_and_for_a_backend_that_does_not_declare_it(monkeypatch):
     layer, plain = capturable(), ar.Attention(small(), registry=registry(backend("plain")))
     ordinary, fixed = layer.plan(**STEPS[0]), layer.graph_plan(3, 12)
-    for module in (plan_module, dispatch):
+    layer(Q, K, V, ordinary)
+    for module in (plan_module, dispatch, attend):
         monkeypatch.setattr(module, "capturing", lambda device: True)
     assert not layer(Q, K, V, fixed).any()
     with pytest.raises(ar.AttentionError, match="An ordinary plan cannot be captured"):

@@ -1,11 +1,13 @@
-"""A dense call that looks like an earlier one goes a short way, and must lose nothing by it."""
+"""A call that looks like an earlier one goes a short way, and must lose nothing by it."""
+
+import weakref
 
 import pytest
 import torch
 
 import attn_registry as ar
 from attn_registry import reference
-from imaginary import Constant, backend, registry, small
+from imaginary import Compressed, Constant, backend, registry, small
 from problems import assert_matches
 
 
@@ -58,3 +60,68 @@ def test_a_one_off_call_follows_every_registration():
         for value in (1, 2, 3):
             backends.register(backend(f"b{value}", rank=20 + value, build=lambda setup, v=value: Constant(setup, v)))
             assert [ar.attention(q, q, q).mean() for _ in range(2)] == [value] * 2
+
+
+STEPS = [{"page_table": [[1, 2], [3]], "kv_lens": [6, 3]}, {"page_table": [[4], [0, 5]], "kv_lens": [2, 8]}]
+
+
+@pytest.mark.parametrize("options", [{}, {"sinks": torch.tensor([1.0, -1.0])}])
+def test_each_layer_of_a_step_gets_its_own_cache_and_that_steps_pages(options):
+    layer = ar.Attention(small(form="decode", needs=tuple(options)), device="cpu")
+    plans = [layer.plan(**step) for step in STEPS]
+    for _ in range(3):
+        q, (k, v) = torch.randn(2, 2, 8), torch.randn(2, 6, 4, 2, 8)
+        for plan, step in zip(plans, STEPS, strict=True):
+            expected = reference.paged_attention(q, k, v, **step, **options)
+            assert_matches(layer(q, k, v, plan, **options), expected, q.dtype)
+    assert all(len(plan._kernels) == 1 for plan in plans)
+
+
+def test_a_used_plan_still_checks_rows_pages_and_its_owner():
+    layer, q, cache = ar.Attention(small(form="decode"), device="cpu"), torch.randn(2, 2, 8), torch.randn(6, 4, 2, 8)
+    plan = layer.plan(**STEPS[0])
+    layer(q, cache, cache, plan)
+    with pytest.raises(ar.AttentionError, match="q has 1 rows"):
+        layer(q[:1], cache, cache, plan)
+    with pytest.raises(ar.AttentionError, match="page"):
+        layer(q, cache[:3], cache[:3], plan)
+    with pytest.raises(ar.AttentionError, match="another spec"):
+        ar.Attention(small(form="decode", scale=1.0), device="cpu")(q, cache, cache, plan)
+    gone = weakref.ref(plan)
+    del plan
+    assert gone() is None
+
+
+def test_a_used_plan_still_checks_where_v_lies():
+    layer = ar.Attention(small(form="decode", num_kv_heads=1, head_size_v=4, latent=True, scale=1.0), device="cpu")
+    plan, q, (k, other) = layer.plan(**STEPS[0]), torch.randn(2, 2, 8), torch.randn(2, 6, 4, 1, 8)
+    layer(q, k, k[..., :4], plan)
+    with pytest.raises(ar.AttentionError, match="must be the view"):
+        layer(q, k, other[..., :4], plan)
+
+    stacked = registry(backend("stacked", {"cache_orders": ("stacked_nhd",)}))
+    layer, (one, other) = ar.Attention(small(form="decode"), registry=stacked), torch.randn(2, 6, 2, 4, 2, 8)
+    layer(q, one[:, 0], one[:, 1], plan := layer.plan(**STEPS[0]))
+    with pytest.raises(ar.AttentionError, match="reads caches in the order"):
+        layer(q, one[:, 0], other[:, 1], plan)
+
+
+def test_a_kernel_may_change_its_call():
+    class Wrapping(Compressed):
+        def plan(self, batch):
+            return [super().plan(batch)]
+
+        def run(self, call):
+            (call.state,) = call.state
+            return super().run(call)
+
+    layer = ar.Attention(small(form="decode"), device="cpu", registry=registry(backend("wrapping", build=Wrapping)))
+    plan, q, (k, v) = layer.plan(**STEPS[0]), torch.randn(2, 2, 8), torch.randn(2, 6, 4, 2, 8)
+    for _ in range(2):
+        assert_matches(layer(q, k, v, plan), reference.paged_attention(q, k, v, **STEPS[0]), q.dtype)
+
+
+def test_a_step_without_keys_never_reaches_the_kernel():
+    layer = ar.Attention(small(form="decode"), device="cpu", registry=registry(backend("seven")))
+    plan, q, cache = layer.plan(page_table=[[]], kv_lens=[0]), torch.randn(1, 2, 8), torch.randn(6, 4, 2, 8)
+    assert not any(layer(q, cache, cache, plan).any() for _ in range(2))

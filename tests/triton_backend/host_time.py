@@ -45,13 +45,20 @@ def bound_call(kernel, call):
 
 
 def rivals(form, *sizes):
-    """No kernel; a call that finds its launches; and one that prepares them, as the first layer of a step does."""
+    """No kernel; a call like the last; one with a buffer; and a first layer, which is checked and prepared."""
     spec = usual_spec("h100", form, 128)
     kernel, call = kernel_for("h100", spec), sample_call(spec, *sizes)
     later, plan = bound_call(kernel, call)
     later()
     state = next(iter(plan._steps.values())).state if plan else kernel._unplanned
-    return bound_call(Idle(kernel.setup), call)[0], later, lambda: (state.launches.clear(), later())
+    cached = plan._kernels if plan else later.func._layer.kernels
+
+    def first():
+        state.launches.clear()
+        cached.clear()
+        later()
+
+    return bound_call(Idle(kernel.setup), call)[0], later, partial(later, out=torch.empty_like(call.q)), first
 
 
 def microseconds(calls):
@@ -69,8 +76,10 @@ def microseconds(calls):
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")
-    print("| A call | With no kernel | With triton | Ratio | In a step's first layer |\n|---|---|---|---|---|")
+    print("| A call | With no kernel | With triton | Ratio | With `out=` | In a step's first layer |")
+    print("|---" * 6 + "|")
     with driver_for(ar.load_platform("h100")), torch.no_grad():
         for name, shape in SHAPES.items():
-            idle, later, first = microseconds(rivals(*shape))
-            print(f"| {name} | {idle:.0f} us | {later:.0f} us | {later / idle:.1f}x | {first:.0f} us |", flush=True)
+            times = microseconds(rivals(*shape))
+            idle, later, buffered, first = (f"{each:.0f} us" for each in times)
+            print(f"| {name} | {idle} | {later} | {times[1] / times[0]:.1f}x | {buffered} | {first} |", flush=True)

@@ -141,12 +141,13 @@ def kinds(*arguments: Any) -> Hashable:
 class BlockMap(NamedTuple):
     """A tensor descriptor, less the address."""
 
-    shape: list[int]
-    strides: list[int]
-    block: list[int]
+    fields: dict[str, Any]
 
     def of(self, tensor: Tensor) -> Any:
-        return TensorDescriptor(tensor, *self)
+        """For a tensor with the first one's `signature`, so the constructor's slow checks would pass again."""
+        descriptor = object.__new__(TensorDescriptor)
+        vars(descriptor).update(self.fields, base=tensor)
+        return descriptor
 
 
 def block_map(tensor: Tensor, keys: int) -> BlockMap | None:
@@ -159,7 +160,8 @@ def block_map(tensor: Tensor, keys: int) -> BlockMap | None:
         or not all(0 < step < 1 << 40 and step % 16 == 0 for step in steps)
     ):
         return None
-    return BlockMap([*whole.shape], [*whole.stride()], [1, 1, keys, padded(tensor.shape[-1])])
+    checked = TensorDescriptor(tensor, [*whole.shape], [*whole.stride()], [1, 1, keys, padded(tensor.shape[-1])])
+    return BlockMap(vars(checked) | {"base": None})
 
 
 def _rules(spec: Spec) -> Rules:

@@ -146,9 +146,9 @@ class Attention(Bindable):
         """
         layer = self._layer
         dropout = layer.spec.dropout if self.training else 0.0
-        if plan is None and out is None and not is_compiling():
+        if out is None and not is_compiling() and (plan is None or (type(plan) is Plan and plan._layer is layer)):
             tensors = (mask, sinks, alibi_slopes, key_indices, None, None)
-            result = attend_cached(layer, q, k, v, tensors, (return_lse, dropout, k_scale, v_scale))
+            result = attend_cached(layer, q, k, v, tensors, (return_lse, dropout, k_scale, v_scale), ((), ()), plan)
             dtype = (result[0] if return_lse else result).dtype
         else:
             if plan is not None and not isinstance(plan, Plan):

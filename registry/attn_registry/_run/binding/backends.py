@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,10 +16,13 @@ from ..._data.selection import NO_BACKEND, Selection, for_component
 from ..._data.text import listed
 from ..._select.assess import Assessment, reassess
 from ..._select.walk import Decision
-from ...toolkit import Batch, Call, Kernel, Result
+from ...toolkit import Batch, Call, Kernel, Result, Shortcut
 from .shapes import result_fault
 
 _HERE = nullcontext()
+
+#: By `kernel_cache.cache_key`: a function of q, k and v if the call has no options, and one that takes any `Call`.
+CachedKernels = dict[Hashable, tuple[Shortcut | None, Callable[[Call], Result]]]
 
 
 @dataclass(frozen=True, eq=False)

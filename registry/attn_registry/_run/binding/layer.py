@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -16,8 +16,8 @@ from ..._machine.resolve import device_platform
 from ..._registry.registry import Registry, default_registry
 from ..._select.parsing import chain_text
 from ..._select.request import Request, capture_request
-from ...toolkit import Call, Shortcut
-from .backends import BoundLayer, LoadedBackend
+from ...toolkit import Call
+from .backends import BoundLayer, CachedKernels
 from .construct import construct
 from .shapes import check_query_dtype, check_ranks
 
@@ -27,8 +27,8 @@ class LayerSource:
 
     def __init__(self, registry: Registry, request: Request) -> None:
         self.registry, self.request = registry, request
-        #: The kernels of earlier dense calls, by `kernel_cache.cache_key`.
-        self.kernels: dict[Hashable, tuple[Shortcut | None, LoadedBackend]] = {}
+        #: Those of earlier calls without a plan.
+        self.kernels: CachedKernels = {}
 
     def layer_for(self, call: Call, options: Mapping[str, Any]) -> SharedLayer:
         """Also checks that q, k and v are tensors of the right ranks. `options` are keywords of `Spec`."""

@@ -10,7 +10,7 @@ from ..._data.options import SCALAR_OPTIONS, TENSOR_OPTIONS
 from ...toolkit import Call, Result
 from ..binding.backends import LoadedBackend
 from ..binding.layer import LayerSource, SharedLayer
-from ..planning.plan import Plan
+from ..planning.plan import Plan, capturing
 from .autocast import autocast_dtype, autocast_inputs, cast
 from .checks import check_call, check_out
 from .compiled import empty_result, traced
@@ -38,28 +38,32 @@ def attend_cached(
     tensors: tuple[Tensor | None, ...],
     scalars: tuple[Any, ...],
     options: tuple[tuple[str, ...], tuple[Any, ...]] = ((), ()),
+    plan: Plan | None = None,
 ) -> Any:
-    """`attend` without a plan or a buffer. It takes tuples, as a `Call` and a dict would add a tenth to a small call.
+    """`attend` without a buffer. It takes tuples, as a `Call` and a dict would add a tenth to a small call.
 
     `tensors` and `scalars` are the call's options in the order of their table, and `options` is (names, values).
+    A plan must be one that `source` made, and not a graph plan.
     """
-    key = cache_key(q, k, v, tensors, scalars, options)
+    key, kernels = cache_key(q, k, v, tensors, scalars, options), source.kernels if plan is None else plan._kernels
     try:
-        shortcut, backend = source.kernels.get(key, (None, None))
+        shortcut, launch = kernels.get(key, (None, None))
     except TypeError:
-        shortcut = backend = key = None  # A list is no key.
+        shortcut = launch = key = None  # A list is no key.
+    if plan is not None and launch and capturing(q.device):
+        shortcut = launch = None  # The full way refuses it.
     if shortcut:
         return shortcut(q, k, v)
 
     given: dict[str, Any] = dict(zip(_NAMES, tensors + scalars, strict=True))
     call = Call(q, k, v, **given)
-    if backend:
-        result = backend.launch(call)
+    if launch:
+        result = launch(call)
     else:
-        result, backend = attend_uncached(source.layer_for(call, dict(zip(*options, strict=True))), call, None)
+        result, backend = attend_uncached(source.layer_for(call, dict(zip(*options, strict=True))), call, plan)
         # If the checks have changed the call, as by giving a mask its axes, a later one needs them too.
         if key and backend and key == cache_key(call.q, call.k, call.v, tensors_of(call), scalars_of(call), options):
-            remember(source, key, backend, call)
+            remember(kernels, key, backend, call, plan)
     return result if call.return_lse else result[0]
 
 

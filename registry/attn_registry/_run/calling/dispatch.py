@@ -71,7 +71,7 @@ def _planned_backend(bound: BoundLayer, call: Call, plan: Plan | None) -> Loaded
     if plan is None:
         arguments = "page_table=..., kv_lens=..." if spec.paged else "cu_seqlens_q=..., cu_seqlens_k=..."
         raise AttentionError(f"The {spec.form} form needs a plan: attn(q, k, v, attn.plan({arguments})).")
-    step = plan._step(bound, call.k.shape[1], len(call.k)) if spec.paged else plan._step(bound, None, None)
+    step = plan._step(bound, call.k.shape[1], call.k.shape[0]) if spec.paged else plan._step(bound, None, None)
     plan._check_rows(step.sequences, call.q, call.k)
     if spec.paged and (capability := step.backend.assessment.capability) and capability.cache_orders:
         check_cache_order(tuple(capability.cache_orders), step.backend.name, call.k, call.v, spec.latent)
@@ -88,10 +88,15 @@ def _check_gradients(backend: LoadedBackend, call: Call) -> None:
             return
 
 
-def _run(backend: LoadedBackend, call: Call) -> Result:
+def has_keys(call: Call) -> bool:
+    """Whether there is a query and a key at all. No kernel gets a call without."""
     batch = call.batch
     selects = call.key_indices is None or call.key_indices.numel()
-    if call.q.numel() and call.k.numel() and selects and (batch is None or batch.max_kv_len or not batch.size):
+    return bool(call.q.numel() and call.k.numel() and selects and (batch is None or batch.max_kv_len or not batch.size))
+
+
+def _run(backend: LoadedBackend, call: Call) -> Result:
+    if has_keys(call):
         if not profiler._is_profiler_enabled:
             return backend.run(call)
         with profiler.record_function(f"attn_registry::{backend.name}"):

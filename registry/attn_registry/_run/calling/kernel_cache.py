@@ -1,10 +1,10 @@
-"""Caches the kernel for dense calls by shape, stride, dtype and device. This is the only fast path.
+"""Caches a call's kernel by shape, stride, dtype and device, in its plan or its layer. This is the only fast path.
 
 Every check of such a call reads only what its key holds, so a key that has passed once would pass again.
-Calls with selected keys, whose values are checked, are never cached.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -15,9 +15,11 @@ from torch.autograd import profiler
 from torch.compiler import is_compiling
 
 from ..._data.options import SCALAR_OPTIONS, TENSOR_OPTIONS
-from ...toolkit import Call
-from ..binding.backends import LoadedBackend
-from ..binding.layer import LayerSource
+from ...toolkit import Call, Result
+from ..binding.backends import CachedKernels, LoadedBackend
+from ..planning.plan import Plan
+from ..planning.step import Step
+from .dispatch import has_keys
 
 # While decoding, each step has new lengths and all its layers share them. Old entries are of no use then.
 MOST_ENTRIES = 256
@@ -56,18 +58,38 @@ def _kind(tensor: Tensor | None) -> Hashable:
     return None if tensor is None else (tensor.shape, tensor.dtype, tensor.device)
 
 
-def remember(source: LayerSource, key: Hashable, backend: LoadedBackend, call: Call) -> None:
-    """For a dense call that has just run."""
+def remember(kernels: CachedKernels, key: Hashable, backend: LoadedBackend, call: Call, plan: Plan | None) -> None:
+    """For a call that has just run. `kernels` are those of its plan, or without one, of its layer."""
     q = call.q
-    # Only the full way notices that a graph is being captured, autocast on other devices, or that a call is empty.
-    plain = type(q) is Tensor and (q.is_cpu or (q.is_cuda and not backend.lacks("cuda_graph")))
-    if not (plain and call.batch is None and call.key_indices is None and q.numel() and call.k.numel()):
+    # Only the full way notices autocast on other devices, or without a plan, that a graph is being captured.
+    plain = type(q) is Tensor and (q.is_cpu or (q.is_cuda and (plan or not backend.lacks("cuda_graph"))))
+    if not (plain and (plan or call.batch is None) and has_keys(call)) or _checked_beyond_key(backend, call):
         return
-    if len(source.kernels) >= MOST_ENTRIES:
-        source.kernels.clear()
+    if len(kernels) >= MOST_ENTRIES:
+        kernels.clear()
+    launch: Callable[[Call], Result] = backend.launch
+    if plan:
+        # A kernel may have changed the call's own batch or state.
+        step = plan._steps[backend, call.k.shape[1] if backend.assessment.setup.spec.paged else None]
+        launch = partial(_launch_in, step)
     shortcut = None
     if all(each is None for each in tensors_of(call)) and scalars_of(call) == _ALL_OFF:
         # A kernel's own function would miss the switch to its device.
-        own = backend.kernel.shortcut(call) if q.is_cpu or torch.cuda.device_count() == 1 else None
-        shortcut = own or (lambda q, k, v: backend.launch(Call(q, k, v))[0])
-    source.kernels[key] = shortcut, backend
+        own = backend.kernel.shortcut(call) if not plan and (q.is_cpu or torch.cuda.device_count() == 1) else None
+        shortcut = own or partial(_launch_without_options, launch)
+    kernels[key] = shortcut, launch
+
+
+def _checked_beyond_key(backend: LoadedBackend, call: Call) -> bool:
+    """Selected keys are checked by their values, and latent and stacked caches by their addresses."""
+    capability, latent = backend.assessment.capability, backend.assessment.setup.spec.latent
+    return call.key_indices is not None or latent or bool(capability and capability.cache_orders)
+
+
+def _launch_in(step: Step, call: Call) -> Result:
+    call.batch, call.state = step.batch, step.state
+    return step.backend.launch(call)
+
+
+def _launch_without_options(launch: Callable[[Call], Result], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return launch(Call(q, k, v))[0]

@@ -18,7 +18,7 @@ from ..._batch.metadata import checked_metadata
 from ..._batch.sequences import DeviceSequences, HostSequences, Sequences
 from ..._batch.slots import new_token_slots
 from ..._data.errors import AttentionError
-from ..binding.backends import BoundLayer, LoadedBackend
+from ..binding.backends import BoundLayer, CachedKernels, LoadedBackend
 from ..binding.layer import SharedLayer
 from .step import Step, unplanned_step
 
@@ -52,6 +52,8 @@ class Plan:
         self._steps: dict[tuple[LoadedBackend, int | None], Step] = {}
         #: The same steps, by the layer, page size and number of pages of the calls so far.
         self._steps_by_call: dict[tuple[BoundLayer, int | None, int | None], Step] = {}
+        #: A step's first layer is checked, and the others find it here.
+        self._kernels: CachedKernels = {}
 
         self._bound: BoundLayer | None = None
         self._slots: Tensor | None = None
