@@ -12,6 +12,9 @@ namespace {
 
 constexpr int64_t kFewRows = 16 + kLanes / 2;
 constexpr int kTileRows = 4, kGroupKeys = std::max(kLanes, 8), kDecodeKeys = 64;
+// Streams break off between K and V, so woven blocks are longer. Others prefetch a whole block, which must stay small.
+// With a power of two, the streams would all fall into the same sets of the cache.
+constexpr int kWovenKeys = 9 * kDecodeKeys, kScoreStride = kWovenKeys;
 
 // Keys, or vectors of V, that a tile takes at once.
 constexpr int tile_width(int rows) { return rows == 4 && kRegisters == 16 ? 2 : 4; }
@@ -106,7 +109,7 @@ INLINE void score_group(const float* queries, Group k, Group later, int64_t size
   }
   for (int r = 0; r < kRows; ++r) {
     for (int key = 0; key < kGroupKeys; key += kLanes)
-      store(scores + r * kDecodeKeys + key, sum_each(products[r] + key));
+      store(scores + r * kScoreStride + key, sum_each(products[r] + key));
   }
 }
 
@@ -127,7 +130,7 @@ INLINE void add_vectors(const float* weights, Group v, Group later, int64_t at, 
     }
     Floats weight[kRows];
     UNROLL(4)
-    for (int r = 0; r < kRows; ++r) weight[r] = splat(weights[r * kDecodeKeys + key]);
+    for (int r = 0; r < kRows; ++r) weight[r] = splat(weights[r * kScoreStride + key]);
     UNROLL(4)
     for (int c = 0; c < kVectors; ++c) {
       const Floats elements = in_register(load(v.row<T>(key) + at + c * kLanes));
@@ -163,7 +166,7 @@ void score_keys(const float* queries, const Operand k, int64_t rows, float* scor
     for (int64_t head = 0; head < k.heads; ++head) {
       const Group group = k.group(first, head), later = k.later_group(first, head);
       for (int64_t row = head * rows; row < (head + 1) * rows; row += kRows) {
-        score_group<T, kRows>(queries + row * stride, group, later, k.size, scores + row * kDecodeKeys + first);
+        score_group<T, kRows>(queries + row * stride, group, later, k.size, scores + row * kScoreStride + first);
       }
     }
   }
@@ -176,7 +179,7 @@ void add_values(const float* weights, const Operand v, int64_t rows, float* valu
     for (int64_t head = 0; head < v.heads; ++head) {
       const Group group = v.group(first, head), later = v.later_group(first, head);
       for (int64_t row = head * rows; row < (head + 1) * rows; row += kRows) {
-        add_group<T, kRows>(weights + row * kDecodeKeys + first, group, later, v.size, values + row * stride);
+        add_group<T, kRows>(weights + row * kScoreStride + first, group, later, v.size, values + row * stride);
       }
     }
   }
@@ -201,6 +204,7 @@ class Source {
   explicit Source(const Layout& layout)
       : layout_(layout), in_place_(layout.stride[3] == 1 && layout.size[3] >= kLanes) {}
 
+  bool in_place() const { return in_place_; }
   // Of a row of queries or values, in whole vectors.
   int64_t size() const { return round_up(layout_.size[3], kLanes); }
   const Products& products() const { return kProducts[static_cast<int>(in_place_ ? layout_.dtype : Dtype::kFloat32)]; }
@@ -228,7 +232,7 @@ class Source {
     if (!in_place_) return copy(rows, next, keys, heads, head_bytes);
     if (woven || heads * row_bytes >= kLongToken) {
       // Each token of a group is a stream, and prefetching runs a little ahead in it.
-      std::copy_n(next, kGroupKeys, std::copy_n(rows, kDecodeKeys, addresses_));
+      std::copy_n(next, kGroupKeys, std::copy_n(rows, woven ? keys : kDecodeKeys, addresses_));
       return {
           rows, keys, heads, head_bytes, layout_.size[3], addresses_, std::min(heads, ceil_div(kLeadBytes, row_bytes))};
     }
@@ -259,7 +263,7 @@ class Source {
   const Layout& layout_;
   const bool in_place_;
   Buffer copy_;
-  const char* addresses_[kDecodeKeys + kGroupKeys];
+  const char* addresses_[kWovenKeys + kGroupKeys];
 };
 
 class Decode {
@@ -272,7 +276,7 @@ class Decode {
     const int64_t rows = round_up(task.rows.size(), height);
     start(task, rows);
     Block blocks[2], *block = &blocks[0], *next = &blocks[1];
-    const Range unordered = k_.gains_by_weaving(heads) ? unordered_keys(task) : Range{};
+    const Range unordered = k_.gains_by_weaving(heads) && v_.in_place() ? unordered_keys(task) : Range{};
     for (block->locate(problem_, task, task.keys.begin, unordered); !block->keys.empty(); std::swap(block, next)) {
       next->locate(problem_, task, block->next, unordered);
       if (problem_.at.mask && !read_bias(*block)) continue;
@@ -293,7 +297,7 @@ class Decode {
   }
 
  private:
-  using Block = KeyBlock<kDecodeKeys>;
+  using Block = KeyBlock<kDecodeKeys, kWovenKeys>;
 
   struct alignas(kCacheLine) RowState {
     Floats sums;  // Of the weights, lane by lane.
@@ -309,7 +313,7 @@ class Decode {
     states_.resize(count);
     queries_.reserve(count * k_.size());
     values_.reserve(count * v_.size());
-    scores_.reserve(count * kDecodeKeys);
+    scores_.reserve(count * kScoreStride);
     if (problem_.at.mask) bias_.reserve(count * kDecodeKeys);
     std::fill_n(&values_[0], count * v_.size(), 0.0f);
     unfold(problem_.layer, task, rows_);
@@ -389,7 +393,7 @@ class Decode {
   // Turns one row's scores into weights, and rescales all that was summed before.
   INLINE void softmax(int64_t row, const Block& block) {
     RowState& state = states_[row];
-    float *scores = scores_ + row * kDecodeKeys, *values = values_ + row * v_.size();
+    float *scores = scores_ + row * kScoreStride, *values = values_ + row * v_.size();
     const int64_t count = round_up(block.keys.size(), kGroupKeys);
     block.irregular ? adjust_irregular(state, block, scores, count) : adjust(state, block.keys, scores, count);
     Floats highest = splat(state.maximum);

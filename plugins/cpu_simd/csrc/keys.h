@@ -19,20 +19,20 @@ INLINE Place place_of(const Sequence& sequence, int64_t key) {
 }
 
 // A core draws more from memory in several long streams than in one. So where the order of keys does not matter, a
-// stretch of them can be cut into streams, from which blocks take a key each in turn.
-constexpr int64_t kStreams = 8, kStretchKeys = 512;
+// block of them can be woven: it is cut into streams, which give a key each in turn.
+constexpr int64_t kStreams = 8;
 
 // Some of a task's keys, with the address of each one's K and V row in the task's first head. Past the last key, its
-// addresses repeat.
-template <int kCapacity>
+// addresses repeat. A woven block has a multiple of kCapacity keys, up to kWovenCapacity.
+template <int kCapacity, int kWovenCapacity = kCapacity>
 struct KeyBlock {
   // Their indices. A task that gathers numbers them from the entry of its list at which the block starts.
   Range keys;
   int64_t next;  // Where the following block starts.
-  const char *k[kCapacity], *v[kCapacity];
+  const char *k[kWovenCapacity], *v[kWovenCapacity];
   // Whether positions differ from those numbers. Only then are the places filled in, with -1 past the last key.
   bool irregular;
-  bool woven;  // Its addresses are those of other keys of the same stretch.
+  bool woven;  // Its addresses are not in the order of its keys.
   int32_t position[kCapacity], start[kCapacity], end[kCapacity];
 
   // `unordered` is whole blocks that may be woven. Throws BadInput.
@@ -57,13 +57,12 @@ struct KeyBlock {
   }
 
   void weave(const Problem& problem, const Task& task, int64_t first, Range unordered) {
-    keys = {first, first + kCapacity};
+    keys = Range{first, first + kWovenCapacity} & unordered;
     next = keys.end;
     irregular = false;
-    const int64_t done = (first - unordered.begin) % kStretchKeys, run = kCapacity / kStreams;
-    const Range stretch = unordered & Range{first - done, first - done + kStretchKeys};
+    const int64_t run = keys.size() / kStreams;
     for (int64_t stream = 0; stream < kStreams; ++stream) {
-      const int64_t key = stretch.begin + (stream * stretch.size() + done) / kStreams;
+      const int64_t key = first + stream * run;
       for (int64_t at = 0; at < run;)
         at += set_rows(problem, task, at * kStreams + stream, key + at, run - at, kStreams);
     }

@@ -51,9 +51,9 @@ INLINE const char* mask_row(const Problem& problem, const Sequence& sequence, Ro
 }
 
 // As floats to add, with -inf up to the next whole vector.
-template <int kCapacity>
-INLINE void read_mask(const Problem& problem, const char* row, const KeyBlock<kCapacity>& block, Range keys,
-                      float* to) {
+template <int kCapacity, int kWovenCapacity>
+INLINE void read_mask(const Problem& problem, const char* row, const KeyBlock<kCapacity, kWovenCapacity>& block,
+                      Range keys, float* to) {
   const int64_t bytes = item_size(problem.mask.dtype), step = problem.mask.stride[3] * bytes;
   if (block.irregular) {
     // Only the dense form has masks, and it has no trees, so these positions are indices.

@@ -92,13 +92,17 @@ def test_many_queries_over_few_keys(backend, kv_len, options):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"window": (700, 0)}, {"chunk": 1299}, {"tree": [[-1, -1, 0]], "softcap": 2.0}], ids=str
+    "options",
+    [{}, {"window": (700, 0)}, {"window": (900, 0)}, {"chunk": 1299}, {"tree": [[-1, -1, 0]], "softcap": 2.0}],
+    ids=str,
 )
-def test_few_rows_over_several_stretches_of_short_keys(backend, options):
+@pytest.mark.parametrize("v_step", [1, 2])
+def test_few_rows_over_several_woven_blocks_of_short_keys(backend, options, v_step):
     """Those that all rows see are read out of order, in runs that cross pages."""
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    q, (k, v) = torch.randn(3, 2, 16), torch.randn(2, 434, 3, 2, 16)
+    # Only tokens of 256 bytes or more are woven.
+    q, k, v = torch.randn(3, 2, 32), torch.randn(434, 3, 2, 32), torch.randn(434, 3, 2, 32 * v_step)[..., ::v_step]
     inputs = q, k, v, torch.randperm(434)[None], [1281 if "tree" in options else 1301], [0, 3]
     expected, _ = reference.paged_attention(*inputs, **options)
     torch.testing.assert_close(ar.paged_attention(*inputs, **options, backend=backend), expected.float())
