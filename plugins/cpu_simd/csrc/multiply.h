@@ -48,14 +48,14 @@ INLINE void multiply_tile(const Product& product, int64_t top) {
     Floats panel[kVectors];
     UNROLL(4)
     for (int v = 0; v < kVectors; ++v) panel[v] = load(b + v * kLanes);
-    UNROLL(8)
+    UNROLL(12)
     for (int i = 0; i < kHeight; ++i) {
       const Floats element = splat(a[i * product.i_stride]);
       UNROLL(4)
       for (int v = 0; v < kVectors; ++v) sums[i][v] = fma(element, panel[v], sums[i][v]);
     }
   }
-  UNROLL(8)
+  UNROLL(12)
   for (int i = 0; i < kHeight; ++i) {
     UNROLL(4)
     for (int v = 0; v < kVectors; ++v) {
@@ -68,7 +68,12 @@ INLINE void multiply_tile(const Product& product, int64_t top) {
 template <int kVectors>
 INLINE void multiply(const Product& product, int64_t height, Prefetcher& ahead) {
   int64_t top = 0;
-  // Two tiles of 4 beat one of 6 and one of 2, which has too few sums to hide the latency of an FMA.
+  // A tile needs enough sums to hide the latency of an FMA. So a single vector takes 12 rows, and none is left with 2.
+  for (; kVectors == 1 && top + 12 <= height && top + 14 != height; top += 12) {
+    ahead.advance();
+    ahead.advance();
+    multiply_tile<12, 1>(product, top);
+  }
   for (; top + 6 <= height && top + 8 != height; top += 6) {
     ahead.advance();
     multiply_tile<6, kVectors>(product, top);
