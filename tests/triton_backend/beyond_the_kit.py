@@ -340,6 +340,21 @@ def test_it_compiles_as_one_graph_forward_and_backward():
         torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("selects", [False, True])
+def test_a_latent_step_with_spans_and_a_tree_compiles_as_one_graph(selects):
+    torch._dynamo.reset()
+    fields = {"form": "prefill", "num_kv_heads": 1, "head_size": 48, "head_size_v": 32, "latent": True, "scale": 0.2}
+    attn = layer(**fields, needs=["spans", "tree"] + ["selected_keys"] * selects)
+    compiled = torch.compile(attn, fullgraph=True, backend="aot_eager")
+    q, k = torch.randn(7, 4, 48, device=DEVICE), torch.randn(6, 4, 1, 48, device=DEVICE)
+    indices = torch.rand(7, 9, device=DEVICE).argsort()[:, :5] if selects else None
+    for tree in ([-1, 0, 0], [-1, -1, 1]):
+        step = {"page_table": [[4, 1, 0], [2, 5, 3]], "kv_lens": [9, 11], "cu_seqlens_q": [0, 4, 7]}
+        step |= {"spans": [[(4, 8)], None], "tree": [None, tree]}
+        expected = reference.paged_attention(q, k, k[..., :32], **step, key_indices=indices, scale=0.2)
+        assert_matches(compiled(q, k, k[..., :32], attn.plan(**step), key_indices=indices), expected, torch.float32)
+
+
 def test_a_tile_that_the_card_cannot_hold_gives_way(monkeypatch):
     real, tried = launch.Launch.through_triton, []
 
