@@ -2,6 +2,7 @@
 
 import weakref
 
+import numpy as np
 import pytest
 import torch
 
@@ -125,3 +126,12 @@ def test_a_step_without_keys_never_reaches_the_kernel():
     layer = ar.Attention(small(form="decode"), device="cpu", registry=registry(backend("seven")))
     plan, q, cache = layer.plan(page_table=[[]], kv_lens=[0]), torch.randn(1, 2, 8), torch.randn(6, 4, 2, 8)
     assert not any(layer(q, cache, cache, plan).any() for _ in range(2))
+
+
+def test_a_scale_of_any_type_reaches_every_layer_as_a_float():
+    made = registry(backend("seven", {"kv_dtypes": ("fp8_e4m3",)}))
+    layer = ar.Attention(small(form="decode", kv_dtype="fp8_e4m3"), "seven", "cpu", registry=made)
+    plan, q, cache = layer.plan(**STEPS[0]), torch.randn(2, 2, 8), torch.zeros(6, 4, 2, 8, dtype=torch.float8_e4m3fn)
+    for scale in (2.0, 2, np.float64(2), 2.0):
+        layer(q, cache, cache, plan, k_scale=scale)
+    assert [repr(call.k_scale) for call in layer._bound().chosen.kernel.calls] == ["2.0"] * 4

@@ -146,7 +146,9 @@ class Attention(Bindable):
         """
         layer = self._layer
         dropout = layer.spec.dropout if self.training else 0.0
-        if out is None and not is_compiling() and (plan is None or (type(plan) is Plan and plan._layer is layer)):
+        # Only the checks turn a scale of another type into the float that kernels are promised.
+        plain = out is None and type(k_scale) is type(v_scale) is float and not is_compiling()
+        if plain and (plan is None or (type(plan) is Plan and plan._layer is layer)):
             tensors = (mask, sinks, alibi_slopes, key_indices, None, None)
             result = attend_cached(layer, q, k, v, tensors, (return_lse, dropout, k_scale, v_scale), ((), ()), plan)
             dtype = (result[0] if return_lse else result).dtype
